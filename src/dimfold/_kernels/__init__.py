@@ -1,0 +1,1 @@
+"""Compiled code, threads and memory. This layer knows nothing of the others."""

@@ -1,0 +1,35 @@
+"""The one decorator that compiles dimfold's kernels.
+
+A kernel is serial, releases the GIL and cannot allocate: its caller hands it every array. So all memory is accounted
+for in Python, and a cached kernel loads without starting Numba's compiler or its runtime. There is no fast-math: a
+kernel that wants fused or reordered arithmetic spells it out with ``simd``. A kernel is a module-level function, and
+what it calls is defined in its own folder or in this one, because those are the files that the cache watches.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+
+from dimfold._kernels.cache import KernelCache
+
+_FLAGS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
+
+
+def kernel(function: Callable[..., Any] | None = None, /, *, inline: bool = False) -> Any:
+    """Compile ``function`` at its first call. ``inline=True`` marks a part of other kernels, which Python cannot call."""
+    if function is None:
+        return lambda function: kernel(function, inline=inline)
+    if inline:
+        return numba.njit(function, forceinline=True, no_cpython_wrapper=True, **_FLAGS)
+    dispatcher = numba.njit(function, **_FLAGS)
+    dispatcher._cache = KernelCache(function)
+    return dispatcher
+
+
+def read_only(array: np.ndarray) -> np.ndarray:
+    """A view that cannot be written. Numba compiles once for these and once for writable arrays, so inputs use it."""
+    view = array.view(np.ndarray)
+    view.setflags(write=False)
+    return view

@@ -1,0 +1,117 @@
+"""The threads, memory and progress bar of one public call."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from dimfold._arguments import check_flag, check_integer
+from dimfold._kernels.memory import available_memory, format_size, parse_size
+from dimfold._kernels.threads import default_thread_count, serial_blas
+
+# Asking the system how much is free takes longer than a small job does, so this much is taken for granted.
+_ALWAYS_AVAILABLE = 16_000_000
+# Waking a thread costs about as much as this many entries of a sparse product.
+_WORK_PER_THREAD = 60_000
+
+
+class Job(contextlib.ExitStack):
+    """Use as ``with Job(...) as job``. Whatever is entered on it, such as a scratch file, closes with it."""
+
+    def __init__(self, n_threads: Any = None, max_memory: Any = None, progress: Any = False) -> None:
+        super().__init__()
+        self._n_threads = None if n_threads is None else check_integer("n_threads", n_threads)
+        self._max_memory = None if max_memory is None else parse_size(max_memory)
+        self._shows_progress = check_flag("progress", progress)
+        self._bar: Any = None
+        self._held = 0
+        self._holds_blas = False
+
+    @functools.cached_property
+    def n_threads(self) -> int:
+        return self._n_threads or default_thread_count()
+
+    def threads_for(self, work: float) -> int:
+        """How many threads ``work`` deserves, in units of about a nanosecond."""
+        deserved = int(work // _WORK_PER_THREAD)
+        return min(deserved, self.n_threads) if deserved > 1 else 1
+
+    def use_blas(self) -> None:
+        """Call before any dense product: it keeps BLAS to one thread until the job ends."""
+        if not self._holds_blas:
+            self._holds_blas = True
+            self.enter_context(serial_blas())
+
+    @functools.cached_property
+    def max_memory(self) -> int:
+        return self._max_memory or max(available_memory() // 2, _ALWAYS_AVAILABLE)
+
+    def room(self, wanted: float = math.inf) -> int:
+        """The bytes of ``max_memory`` that nothing holds, but at most ``wanted``."""
+        if self._max_memory is None and self._held + wanted <= _ALWAYS_AVAILABLE:
+            return int(wanted)
+        return int(min(wanted, self.max_memory - self._held))
+
+    def fits(self, n_bytes: float) -> bool:
+        return self.room(n_bytes) >= int(n_bytes)
+
+    def require(self, n_bytes: float, purpose: str) -> None:
+        """Raise ``MemoryError`` unless ``n_bytes`` more fit. ``purpose`` is the subject of the message."""
+        if not self.fits(n_bytes):
+            origin = "" if self._max_memory else ", half of the memory that is free"
+            raise MemoryError(
+                f"{purpose} needs max_memory of at least {format_size(self._held + n_bytes)}, "
+                f"but it is {format_size(self.max_memory)}{origin}."
+            )
+
+    @contextlib.contextmanager
+    def holding(self, n_bytes: float, purpose: str) -> Iterator[None]:
+        """Count ``n_bytes`` of working arrays against ``max_memory`` for a while."""
+        self.require(n_bytes, purpose)
+        self._held += int(n_bytes)
+        try:
+            yield
+        finally:
+            self._held -= int(n_bytes)
+
+    def hold(self, n_bytes: float, purpose: str) -> None:
+        """Count ``n_bytes`` of working arrays against ``max_memory`` until the job ends."""
+        self.enter_context(self.holding(n_bytes, purpose))
+
+    def new_result(self, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+        """``np.empty`` for a result, which ``max_memory`` does not bound but the machine does."""
+        n_bytes = math.prod(shape) * np.dtype(dtype).itemsize
+        if n_bytes > _ALWAYS_AVAILABLE and n_bytes > (available := available_memory()):
+            raise MemoryError(
+                f"The result, of shape {shape}, needs {format_size(n_bytes)}, but only {format_size(available)} is "
+                "free. Ask for less at a time, or pass a memory map where the method takes out=."
+            )
+        return np.empty(shape, dtype)
+
+    def _progress_bar(self) -> Any:
+        if self._bar is None:
+            from tqdm import tqdm
+
+            self._bar = self.enter_context(tqdm(desc="dimfold", unit=" rows", unit_scale=True, miniters=1))
+        return self._bar
+
+    def start_pass(self, n_rows: int) -> None:
+        if self._shows_progress:
+            bar = self._progress_bar()
+            bar.total = bar.n + n_rows
+
+    def advance(self, n_rows: int) -> None:
+        """Count rows of the current pass as done. Any thread may call it."""
+        if self._bar is not None:
+            with self._bar.get_lock():
+                self._bar.update(n_rows)
+
+    def report(self, status: str) -> None:
+        """Show a solver's state beside the bar."""
+        if self._shows_progress:
+            bar = self._progress_bar()
+            bar.set_postfix_str(status, refresh=False)
+            bar.update(0) if bar.total else bar.refresh()

@@ -1,0 +1,305 @@
+"""A Numba type for a few numbers held in registers, which LLVM lowers to AVX2, AVX-512 or NEON.
+
+The lane count must be known at compile time, so it travels as the length of a tuple: ``lanes(8)``, as an argument or a
+global. Wherever a function takes ``like``, such a tuple or another vector will do.
+
+Vectors have ``+ - * / & | ^ << >>`` and the comparisons; a scalar on either side is converted to the vector's own
+type. Each operation rounds as IEEE 754 says, so it gives the same bits on every CPU. ``multiply_add`` alone does not.
+Offsets count elements from the start of a contiguous array, whatever its shape. Nothing checks them.
+"""
+
+import functools
+import inspect
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+ALIGNMENT = 64
+_INT32 = ir.IntType(32)
+
+
+def lanes(count: int) -> tuple[int, ...]:
+    return (0,) * count
+
+
+def aligned_zeros(shape: tuple[int, ...], dtype: Any = np.float64) -> np.ndarray:
+    """``np.zeros`` that starts on a cache line, so that no vector straddles two."""
+    n_bytes = functools.reduce(operator.mul, shape, np.dtype(dtype).itemsize)
+    raw = np.zeros(n_bytes + ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, raw, -raw.ctypes.data % ALIGNMENT)
+
+
+class Vector(types.Type):
+    def __init__(self, dtype: Any, count: int) -> None:
+        self.dtype, self.count = dtype, count
+        super().__init__(f"Vector({dtype}, {count})")
+
+
+@register_model(Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, vector: Vector) -> None:
+        super().__init__(manager, vector, ir.VectorType(manager.lookup(vector.dtype).get_value_type(), vector.count))
+
+
+def _operation(define: Callable[..., Any]) -> Any:
+    """Make an intrinsic from ``define(*argument_types) -> (result_type, emit(context, builder, *values))``."""
+
+    def typer(_: Any, *arguments: Any) -> Any:
+        result, emit = define(*arguments)
+        return result(*arguments), lambda context, builder, _, values: emit(context, builder, *values)
+
+    code = define.__code__
+    parameter = inspect.Parameter
+    names = ("typing_context", *code.co_varnames[: code.co_argcount])
+    typer.__signature__ = inspect.Signature([parameter(name, parameter.POSITIONAL_OR_KEYWORD) for name in names])  # type: ignore[attr-defined]
+    typer.__name__, typer.__doc__ = define.__name__, define.__doc__
+    return intrinsic(typer)
+
+
+def _suffix(vector: ir.VectorType) -> str:
+    return f"v{vector.count}{vector.element.intrinsic_name}"
+
+
+def _call(builder: Any, name: str, result: Any, *values: Any) -> Any:
+    signature = ir.FunctionType(result, [value.type for value in values])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), values)
+
+
+def _shuffle(builder: Any, value: Any, order: list[int], other: Any = None) -> Any:
+    mask = ir.Constant(ir.VectorType(_INT32, len(order)), order)
+    return builder.shuffle_vector(value, value if other is None else other, mask)
+
+
+def _broadcast(builder: Any, value: Any, count: int) -> Any:
+    single = builder.insert_element(ir.Constant(ir.VectorType(value.type, 1), ir.Undefined), value, _INT32(0))
+    return _shuffle(builder, single, [0] * count)
+
+
+def _convert(context: Any, builder: Any, value: Any, source: Any, target: Vector) -> Any:
+    """``value``, a scalar or a vector of type ``source``, as a ``target``."""
+    if not isinstance(source, Vector):
+        return _broadcast(builder, context.cast(builder, value, source, target.dtype), target.count)
+    old, new = source.dtype, target.dtype
+    result = context.get_value_type(target)
+    if value.type == result:
+        return value
+    grows = old == types.boolean or new.bitwidth > old.bitwidth
+    signed = getattr(old, "signed", False)
+    if isinstance(old, types.Float) and isinstance(new, types.Float):
+        cast = builder.fpext if grows else builder.fptrunc
+    elif isinstance(old, types.Float):
+        cast = builder.fptosi if new.signed else builder.fptoui
+    elif isinstance(new, types.Float):
+        cast = builder.sitofp if signed else builder.uitofp
+    else:
+        cast = (builder.sext if signed else builder.zext) if grows else builder.trunc
+    return cast(value, result)
+
+
+def _address(context: Any, builder: Any, array_type: Any, array: Any, offset_type: Any, offset: Any, count: int) -> Any:
+    assert array_type.layout in "CF", "vectors need a contiguous array"
+    data = context.make_array(array_type)(context, builder, array).data
+    element = builder.gep(data, [context.cast(builder, offset, offset_type, types.intp)], inbounds=True)
+    return builder.bitcast(element, context.get_value_type(Vector(array_type.dtype, count)).as_pointer())
+
+
+def _first_lanes(context: Any, builder: Any, n_type: Any, n: Any, count: int) -> Any:
+    limit = _convert(context, builder, n, n_type, Vector(types.int32, count))
+    return builder.icmp_signed("<", ir.Constant(limit.type, list(range(count))), limit)
+
+
+@_operation
+def splat(value: Any, like: Any) -> Any:
+    """``value`` in every lane."""
+    result = Vector(types.unliteral(value), like.count)
+    return result, lambda context, builder, x, _: _broadcast(builder, x, like.count)
+
+
+@_operation
+def lane_numbers(like: Any) -> Any:
+    """0, 1, 2, ... as uint64."""
+    result = Vector(types.uint64, like.count)
+    return result, lambda context, builder, _: ir.Constant(context.get_value_type(result), list(range(like.count)))
+
+
+@_operation
+def load(array: Any, offset: Any, like: Any) -> Any:
+    def emit(context: Any, builder: Any, a: Any, at: Any, _: Any) -> Any:
+        return builder.load(_address(context, builder, array, a, offset, at, like.count), align=1)
+
+    return Vector(array.dtype, like.count), emit
+
+
+@_operation
+def store(array: Any, offset: Any, vector: Any) -> Any:
+    """Write ``vector``, converted to the array's type."""
+
+    def emit(context: Any, builder: Any, a: Any, at: Any, v: Any) -> None:
+        value = _convert(context, builder, v, vector, Vector(array.dtype, vector.count))
+        builder.store(value, _address(context, builder, array, a, offset, at, vector.count), align=1)
+
+    return types.void, emit
+
+
+@_operation
+def load_first(array: Any, offset: Any, n: Any, like: Any) -> Any:
+    """Like ``load``, but touch only the first ``n`` elements; the other lanes are zero."""
+    result = Vector(array.dtype, like.count)
+
+    def emit(context: Any, builder: Any, a: Any, at: Any, n_value: Any, _: Any) -> Any:
+        vector = context.get_value_type(result)
+        address = _address(context, builder, array, a, offset, at, like.count)
+        mask = _first_lanes(context, builder, n, n_value, like.count)
+        return _call(builder, f"llvm.masked.load.{_suffix(vector)}.p0", vector, address, _INT32(1), mask, vector(None))
+
+    return result, emit
+
+
+@_operation
+def store_first(array: Any, offset: Any, n: Any, vector: Any) -> Any:
+    """Like ``store``, but write only the first ``n`` lanes. Slow on some AVX2 CPUs: keep it out of inner loops."""
+
+    def emit(context: Any, builder: Any, a: Any, at: Any, n_value: Any, v: Any) -> None:
+        value = _convert(context, builder, v, vector, Vector(array.dtype, vector.count))
+        address = _address(context, builder, array, a, offset, at, vector.count)
+        mask = _first_lanes(context, builder, n, n_value, vector.count)
+        _call(builder, f"llvm.masked.store.{_suffix(value.type)}.p0", ir.VoidType(), value, address, _INT32(1), mask)
+
+    return types.void, emit
+
+
+@_operation
+def prefetch(array: Any, offset: Any) -> Any:
+    """Start fetching that element's cache line. An offset outside the array is harmless."""
+
+    def emit(context: Any, builder: Any, a: Any, at: Any) -> None:
+        data = context.make_array(array)(context, builder, a).data
+        address = builder.bitcast(builder.gep(data, [context.cast(builder, at, offset, types.intp)]), cgutils.voidptr_t)
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, _INT32(0), _INT32(3), _INT32(1))
+
+    return types.void, emit
+
+
+@_operation
+def convert(vector: Any, dtype: Any) -> Any:
+    """The same values as ``dtype``, such as ``np.float64`` or ``array.dtype``."""
+    result = Vector(dtype.dtype, vector.count)
+    return result, lambda context, builder, v, _: _convert(context, builder, v, vector, result)
+
+
+@_operation
+def reinterpret(vector: Any, dtype: Any) -> Any:
+    """The same bits as lanes of ``dtype``. A comparison has one bit a lane."""
+    bits = 1 if vector.dtype == types.boolean else vector.dtype.bitwidth
+    result = Vector(dtype.dtype, vector.count * bits // dtype.dtype.bitwidth)
+    return result, lambda context, builder, v, _: builder.bitcast(v, context.get_value_type(result))
+
+
+@_operation
+def lane(vector: Any, index: Any) -> Any:
+    return vector.dtype, lambda context, builder, v, i: builder.extract_element(v, i)
+
+
+@_operation
+def with_lane(vector: Any, index: Any, value: Any) -> Any:
+    def emit(context: Any, builder: Any, v: Any, i: Any, x: Any) -> Any:
+        return builder.insert_element(v, context.cast(builder, x, value, vector.dtype), i)
+
+    return vector, emit
+
+
+@_operation
+def total(vector: Any) -> Any:
+    """The sum of the lanes, by halves. The lane count is a power of two."""
+
+    def emit(context: Any, builder: Any, v: Any) -> Any:
+        add = builder.fadd if isinstance(vector.dtype, types.Float) else builder.add
+        while (half := v.type.count // 2) > 0:
+            v = add(_shuffle(builder, v, list(range(half))), _shuffle(builder, v, list(range(half, 2 * half))))
+        return builder.extract_element(v, _INT32(0))
+
+    return vector.dtype, emit
+
+
+@_operation
+def multiply_add(a: Any, b: Any, c: Any) -> Any:
+    """``a * b + c`` in the type of ``c``, fused where the CPU can.
+
+    ``a`` may be a scalar. If it is complex, the lanes of ``b`` and ``c`` are (real, imaginary) pairs.
+    """
+
+    def emit(context: Any, builder: Any, x: Any, y: Any, z: Any) -> Any:
+        fused = functools.partial(_call, builder, f"llvm.fmuladd.{_suffix(z.type)}", z.type)
+        y = _convert(context, builder, y, b, c)
+        if not isinstance(a, types.Complex):
+            return fused(_convert(context, builder, x, a, c), y, z)
+        real, imaginary = (_convert(context, builder, builder.extract_value(x, i), a.underlying_float, c) for i in (0, 1))
+        swapped = _shuffle(builder, y, [i ^ 1 for i in range(c.count)])
+        signed = builder.fmul(imaginary, ir.Constant(z.type, [-1.0, 1.0] * (c.count // 2)))
+        return fused(signed, swapped, fused(real, y, z))
+
+    return c, emit
+
+
+@_operation
+def sqrt(vector: Any) -> Any:
+    return vector, lambda context, builder, v: _call(builder, f"llvm.sqrt.{_suffix(v.type)}", v.type, v)
+
+
+@_operation
+def absolute(vector: Any) -> Any:
+    return vector, lambda context, builder, v: _call(builder, f"llvm.fabs.{_suffix(v.type)}", v.type, v)
+
+
+@_operation
+def select(condition: Any, if_true: Any, if_false: Any) -> Any:
+    """Choose lane by lane. ``if_false`` may be a scalar."""
+
+    def emit(context: Any, builder: Any, mask: Any, x: Any, y: Any) -> Any:
+        return builder.select(mask, x, _convert(context, builder, y, if_false, if_true))
+
+    return if_true, emit
+
+
+def _define_operator(functions: tuple[Any, ...], real: str | None, signed: str, unsigned: str, test: str = "") -> None:
+    """Teach Numba an operator, given the builder's method for each kind of lane. ``test`` is a comparison's symbol."""
+
+    def operand_type(a: Any, b: Any) -> Any:
+        vector, other = (a, b) if isinstance(a, Vector) else (b, a)
+        if isinstance(vector, Vector) and (other == vector or isinstance(other, types.Number)):
+            return vector
+        return None
+
+    def result_type(a: Any, b: Any) -> Any:
+        vector = operand_type(a, b)
+        return Vector(types.boolean, vector.count) if test and vector is not None else vector
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        vector = operand_type(*signature.args)
+        x, y = (_convert(context, builder, v, t, vector) for v, t in zip(values, signature.args, strict=True))
+        integer = signed if getattr(vector.dtype, "signed", False) else unsigned
+        method = getattr(builder, str(real if isinstance(vector.dtype, types.Float) else integer))
+        return method(test, x, y) if test else method(x, y)
+
+    for function in functions:
+        type_callable(function)(lambda _: result_type)
+        for operands in ((Vector, Vector), (Vector, types.Number), (types.Number, Vector)):
+            lower_builtin(function, *operands)(emit)
+
+
+_define_operator((operator.add, operator.iadd), "fadd", "add", "add")
+_define_operator((operator.sub, operator.isub), "fsub", "sub", "sub")
+_define_operator((operator.mul, operator.imul), "fmul", "mul", "mul")
+_define_operator((operator.truediv,), "fdiv", "sdiv", "udiv")
+_define_operator((operator.and_, operator.iand), None, "and_", "and_")
+_define_operator((operator.or_, operator.ior), None, "or_", "or_")
+_define_operator((operator.xor, operator.ixor), None, "xor", "xor")
+_define_operator((operator.lshift,), None, "shl", "shl")
+_define_operator((operator.rshift,), None, "ashr", "lshr")
+for _function, _symbol in ((operator.lt, "<"), (operator.le, "<="), (operator.gt, ">"), (operator.eq, "==")):
+    _define_operator((_function,), "fcmp_ordered", "icmp_signed", "icmp_unsigned", _symbol)

@@ -1,0 +1,1 @@
+"""Checked input as row blocks, wherever the rows are kept."""

@@ -1,0 +1,79 @@
+"""Row blocks: the pieces of a matrix that functions are applied to."""
+
+import itertools
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import scipy.sparse
+
+from dimfold._kernels.jit import read_only
+
+# Functions may copy a dense block, and often read it twice, so it should stay in the cache.
+DENSE_BLOCK_ENTRIES = 1 << 17
+
+
+class SparseBlock(NamedTuple):
+    """Consecutive CSR rows, as read-only contiguous arrays.
+
+    Row i is ``data[indptr[i]:indptr[i + 1]]``. ``indptr`` need not start at 0, so that slicing copies nothing.
+    ``data`` keeps the caller's type, bool and integers included.
+    """
+
+    indptr: np.ndarray
+    indices: np.ndarray
+    data: np.ndarray
+    shape: tuple[int, int]
+
+    @classmethod
+    def of(cls, indptr: np.ndarray, indices: np.ndarray, data: np.ndarray, n_columns: int) -> "SparseBlock":
+        indptr, indices, data = (read_only(np.ascontiguousarray(array)) for array in (indptr, indices, data))
+        return cls(indptr, indices, data, (len(indptr) - 1, int(n_columns)))
+
+    @property
+    def entries(self) -> slice:
+        """The part of ``indices`` and ``data`` that belongs to these rows."""
+        return slice(int(self.indptr[0]), int(self.indptr[-1]))
+
+    def trimmed(self) -> "SparseBlock":
+        """The same rows with nothing else in ``indices`` and ``data``."""
+        entries = self.entries
+        return SparseBlock.of(self.indptr - self.indptr[0], self.indices[entries], self.data[entries], self.shape[1])
+
+    def tocsr(self) -> Any:
+        """A ``csr_array`` that may share the read-only arrays."""
+        indptr, indices, data, shape = self.trimmed()
+        return scipy.sparse.csr_array((data, indices, indptr), shape=shape)
+
+
+# A dense block is a 2-D array with any strides.
+Block: TypeAlias = SparseBlock | np.ndarray
+
+
+def result_dtype(dtype: np.dtype) -> np.dtype:
+    """The type of results for input of ``dtype``: single precision stays single, all else becomes double."""
+    if dtype.kind == "c":
+        return np.dtype(np.complex64 if dtype.itemsize == 8 else np.complex128)
+    return np.dtype(np.float32 if dtype.kind == "f" and dtype.itemsize == 4 else np.float64)
+
+
+def count_entries(block: Block) -> int:
+    return int(block.indptr[-1] - block.indptr[0]) if isinstance(block, SparseBlock) else block.size
+
+
+def slice_rows(block: Block, first: int, end: int) -> Block:
+    if isinstance(block, SparseBlock):
+        return SparseBlock(block.indptr[first : end + 1], block.indices, block.data, (end - first, block.shape[1]))
+    return block[first:end]
+
+
+def split_rows(block: Block, n_parts: int) -> list[tuple[int, Block]]:
+    """Cut into at most ``n_parts`` (first row, block) pairs that hold about equally many entries."""
+    n_rows = block.shape[0]
+    if n_parts <= 1 or n_rows <= 1:
+        return [(0, block)]
+    cuts = np.linspace(0, n_rows, n_parts + 1)[1:-1]
+    if isinstance(block, SparseBlock) and count_entries(block) > n_rows:
+        targets = np.linspace(block.indptr[0], block.indptr[-1], n_parts + 1)[1:-1]
+        cuts = np.searchsorted(block.indptr, targets.astype(block.indptr.dtype))
+    bounds = sorted({0, *cuts.astype(np.int64).tolist(), n_rows})
+    return [(first, slice_rows(block, first, end)) for first, end in itertools.pairwise(bounds)]

@@ -1,0 +1,216 @@
+"""From whatever the caller holds in memory to a checked block. No kernel sees input that has not been through here."""
+
+import copy
+import sys
+from typing import Any, NoReturn
+
+import numpy as np
+import scipy.sparse
+
+from dimfold._kernels.jit import kernel, read_only
+from dimfold._kernels.job import Job
+from dimfold._kernels.threads import run_parallel
+from dimfold._matrix.blocks import DENSE_BLOCK_ENTRIES, Block, SparseBlock, count_entries, result_dtype, split_rows
+
+_NAN_ADVICE = (
+    "If it marks an unknown value, use dimfold.IncompletePCA, which fits the observed entries only; "
+    "otherwise fill it in or drop the row."
+)
+
+
+def checked_block(
+    X: Any, job: Job, *, name: str = "X", first_row: int = 0, allow_complex: bool = False, canonical: bool = True
+) -> Block:
+    """``X`` as a block of finite numbers, in place where possible. ``first_row`` numbers the rows in messages.
+
+    With ``canonical=False``, sparse rows may stay unsorted and hold duplicates: a product does not mind.
+    """
+    if not scipy.sparse.issparse(X):
+        array = dense_numbers(X, name, allow_complex)
+        _check_dense_values(array, job, name, first_row)
+        return array
+    block = sparse_rows(X, name, allow_complex)
+    if not _check_entries(block, job, name, first_row) and canonical:
+        block = _tidied(block, job)
+        _check_entries(block, job, name, first_row)  # a sum of duplicates can overflow
+    return block
+
+
+def _check_shape_and_type(X: Any, name: str, allow_complex: bool) -> None:
+    if X.ndim != 2:
+        advice = " Reshape your data: reshape(1, -1) makes one sample, reshape(-1, 1) one feature." * (X.ndim < 2)
+        raise ValueError(f"{name} must be a 2-D matrix with a row for each sample, but it has shape {X.shape}.{advice}")
+    if X.dtype.kind == "c" and not allow_complex:
+        raise ValueError(f"Complex data not supported here: {name} is {X.dtype}. dimfold.svd and dimfold.eigh take it.")
+    if X.dtype.kind not in "biufc":
+        raise TypeError(f"{name} must hold numbers, not {X.dtype}. Convert it, or drop the columns that hold labels.")
+
+
+def dense_numbers(X: Any, name: str = "X", allow_complex: bool = False) -> np.ndarray:
+    """``X`` as a read-only 2-D array of numbers, whose values are still unchecked. What is missing becomes NaN."""
+    if isinstance(X, str | bytes) or hasattr(X, "__fspath__"):
+        raise TypeError(f"{name} must be a matrix, not a path or text. Open a file with dimfold.open_matrix(path).")
+    if isinstance(X, np.ma.MaskedArray) and np.ma.is_masked(X):
+        X = X.astype(result_dtype(X.dtype)).filled(np.nan)
+    if _is_pandas_frame(X) and not all(isinstance(dtype, np.dtype) for dtype in X.dtypes):
+        X = X.astype(object).where(X.notna(), np.nan)
+    array = np.asarray(X)
+    if array.dtype == object:
+        if array.ndim == 0:
+            raise TypeError(f"{name} must be a sparse matrix, an array or a DataFrame, not {type(X).__name__}.")
+        try:
+            array = array.astype(np.float64)
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"{name} must hold only numbers ({error}). Drop the columns that hold labels.") from None
+    _check_shape_and_type(array, name, allow_complex)
+    return read_only(array if array.flags.aligned else array.copy())
+
+
+def _is_pandas_frame(X: Any) -> bool:
+    return "pandas" in sys.modules and isinstance(X, sys.modules["pandas"].DataFrame)
+
+
+def unwrap_sparse_frame(X: Any) -> Any:
+    """A DataFrame of sparse columns that omit zeros as a sparse matrix; anything else as it is."""
+    if _is_pandas_frame(X) and X.shape[1] and all(getattr(dtype, "fill_value", None) == 0 for dtype in X.dtypes):
+        return X.sparse.to_coo()
+    return X
+
+
+def _broken(name: str, fault: str) -> NoReturn:
+    raise ValueError(f"{name} is not a valid sparse matrix: {fault}. Build it again from its entries.")
+
+
+def _check_pointers(X: Any, n_major: int, name: str) -> None:
+    indptr = X.indptr
+    if indptr.dtype.kind not in "iu" or X.indices.dtype.kind not in "iu":
+        _broken(name, "indptr and indices must hold integers")
+    if indptr.shape != (n_major + 1,) or indptr[0] != 0:
+        _broken(name, f"indptr must have {n_major + 1} entries and start at 0")
+    if (falls := indptr[1:] < indptr[:-1]).any():
+        _broken(name, f"indptr decreases after position {falls.argmax()}")
+    if X.indices.ndim != 1 or indptr[-1] > min(len(X.indices), len(X.data)):
+        _broken(name, f"indptr ends at {indptr[-1]}, past the end of indices or data")
+
+
+def _check_range(indices: np.ndarray, limit: int, axis: str, name: str) -> None:
+    if len(indices) and not 0 <= (low := indices.min()) <= (high := indices.max()) < limit:
+        _broken(name, f"it has the {axis} index {low if low < 0 else high}, outside 0 to {limit - 1}")
+
+
+def check_structure(X: Any, name: str = "X") -> None:
+    """Check the index arrays of a sparse matrix, which SciPy's own conversions trust. Not the column indices of CSR."""
+    n_rows, n_columns = X.shape
+    if X.format == "csr":
+        _check_pointers(X, n_rows, name)
+    elif X.format == "csc":
+        _check_pointers(X, n_columns, name)
+        _check_range(X.indices[: X.indptr[-1]], n_rows, "row", name)
+    elif X.format == "bsr":
+        _check_pointers(X, n_rows // X.blocksize[0], name)
+        _check_range(X.indices[: X.indptr[-1]], n_columns // X.blocksize[1], "block column", name)
+    elif X.format == "coo":
+        if not len(X.row) == len(X.col) == len(X.data):
+            _broken(name, "row, col and data differ in length")
+        _check_range(X.row, n_rows, "row", name)
+        _check_range(X.col, n_columns, "column", name)
+
+
+def sparse_rows(X: Any, name: str = "X", allow_complex: bool = False) -> SparseBlock:
+    """A SciPy matrix as CSR arrays with a sound ``indptr``. Column indices and values are still unchecked."""
+    _check_shape_and_type(X, name, allow_complex)
+    check_structure(X, name)
+    wide_enough = result_dtype(X.dtype)
+    usable = X.dtype == wide_enough or (X.dtype.kind in "biu" and X.dtype.isnative)
+    if X.format != "csr":
+        # Converting adds duplicates, which must not wrap around in a small integer type.
+        if X.format in ("coo", "csc", "bsr") and X.dtype != wide_enough:
+            X = copy.copy(X)
+            X.data = X.data.astype(wide_enough)
+        X = X.tocsr()
+    data = X.data if usable else X.data.astype(wide_enough, copy=False)
+    index_dtype = np.int32 if X.indptr.dtype == X.indices.dtype == np.int32 else np.int64
+    indptr, indices = X.indptr.astype(index_dtype, copy=False), X.indices.astype(index_dtype, copy=False)
+    return SparseBlock.of(indptr, indices, data, X.shape[1])
+
+
+@kernel
+def _scan_indices(indptr: np.ndarray, indices: np.ndarray) -> tuple[int, int, int]:
+    """The least and the greatest index, and how often an index fails to exceed the one before it in its row."""
+    first, end = np.uintp(indptr[0]), np.uintp(indptr[-1])
+    low = high = indices[first]
+    n_falls = 0
+    for entry in range(first + np.uintp(1), end):
+        low, high = min(low, indices[entry]), max(high, indices[entry])
+        n_falls += indices[entry] <= indices[entry - np.uintp(1)]
+    for row in range(1, len(indptr) - 1):  # a fall from one row to the next is in order
+        entry = np.uintp(indptr[row])
+        if first < entry < np.uintp(indptr[row + 1]):
+            n_falls -= indices[entry] <= indices[entry - np.uintp(1)]
+    return low, high, n_falls
+
+
+@kernel
+def _count_non_finite(values: np.ndarray) -> int:
+    count = 0
+    for i in range(len(values)):
+        count += values[i] - values[i] != 0
+    return count
+
+
+def _all_finite(values: np.ndarray) -> bool:
+    if values.dtype.kind in "biu":
+        return True
+    if values.flags.forc and values.dtype in (np.float32, np.float64):
+        return not _count_non_finite(values.ravel("K"))
+    return bool(np.isfinite(values).all())
+
+
+def _refuse_value(value: Any, row: int, column: int, name: str) -> NoReturn:
+    found, advice = ("NaN", _NAN_ADVICE) if np.isnan(value) else ("infinity", "Replace it with a finite number.")
+    raise ValueError(f"{name} contains {found} at row {row}, column {column}. {advice}")
+
+
+def _check_entries(block: SparseBlock, job: Job, name: str, first_row: int) -> bool:
+    """Raise for a bad index or value. Return whether every row is sorted and free of duplicates."""
+    parts: list[Any] = split_rows(block, job.threads_for(count_entries(block) / 4))
+
+    def check(number: int) -> bool:
+        offset, part = parts[number]
+        if not count_entries(part):
+            return True
+        low, high, n_falls = _scan_indices(part.indptr, part.indices)
+        if low < 0 or high >= part.shape[1]:
+            _check_range(part.indices[part.entries], part.shape[1], "column", name)
+        if not _all_finite(part.data[part.entries]):
+            entry = part.entries.start + np.isfinite(part.data[part.entries]).argmin()
+            row = np.searchsorted(part.indptr, entry, side="right") - 1
+            _refuse_value(part.data[entry], first_row + offset + int(row), part.indices[entry], name)
+        return not n_falls
+
+    return all(run_parallel(check, len(parts)))
+
+
+def _check_dense_values(array: np.ndarray, job: Job, name: str, first_row: int) -> None:
+    by_columns = array.flags.f_contiguous and not array.flags.c_contiguous
+    parts: list[Any] = split_rows(array.T if by_columns else array, array.size // DENSE_BLOCK_ENTRIES)
+    n_threads = job.threads_for(array.size / 4)
+
+    def check(thread: int) -> None:
+        for offset, part in parts[thread::n_threads]:
+            if not _all_finite(part):
+                major, minor = np.argwhere(~np.isfinite(part))[0]
+                row, column = (minor, offset + major) if by_columns else (offset + major, minor)
+                _refuse_value(part[major, minor], first_row + row, column, name)
+
+    run_parallel(check, n_threads)
+
+
+def _tidied(block: SparseBlock, job: Job) -> SparseBlock:
+    """A copy with sorted rows, in which duplicates are added up."""
+    dtype = result_dtype(block.data.dtype)
+    indptr, indices, data, shape = block.trimmed()
+    indptr, indices, data = indptr.copy(), indices.copy(), data.astype(dtype)
+    copied = scipy.sparse.csr_array((data, indices, indptr), shape=shape)
+    copied.sum_duplicates()
+    return SparseBlock.of(copied.indptr, copied.indices, copied.data, shape[1])

@@ -1,0 +1,222 @@
+"""The one seam between methods and storage: ``map`` and ``reduce`` over row blocks."""
+
+import abc
+import contextlib
+import functools
+import math
+import operator
+from collections.abc import Callable, Generator, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from dimfold._kernels.job import Job
+from dimfold._kernels.threads import run_parallel
+from dimfold._matrix.blocks import DENSE_BLOCK_ENTRIES, Block, SparseBlock, count_entries, result_dtype, split_rows
+
+T = TypeVar("T")
+
+# Nanoseconds of work in one call of a block function: short enough for Ctrl-C and the progress bar.
+_WORK_PER_BLOCK = 50_000_000
+_LEAST_DENSE_ROWS = 256
+
+
+class Matrix(abc.ABC):
+    """Checked rows, bound to a job.
+
+    Its blocks hold finite numbers. Sparse ones have indices in range, sorted and without duplicates (unless the method
+    asked for less); dense ones have type ``dtype``.
+
+    Block functions run on several threads at once and may be sent to other processes, so each is a module-level
+    Python function, or a ``functools.partial`` of one over plain data. ``cost`` is a function's rough time per stored
+    entry in nanoseconds. ``memory`` is what each running call needs for itself, its accumulator included: fewer threads
+    run if ``max_memory`` is short. ``max_entries`` bounds the size of a block (of more than one row), for a function
+    whose needs grow with it.
+    """
+
+    job: Job
+    shape: tuple[int, int]
+    dtype: np.dtype
+    """Of results: float32 or float64, or their complex forms."""
+    is_sparse: bool
+    n_entries: int
+    """Stored entries. A source may estimate it."""
+    read_cost: float = 0.0
+    """Nanoseconds per entry that each pass spends on fetching rows. Slow sources want fewer and wider passes."""
+    n_passes: int = 0
+
+    @abc.abstractmethod
+    def map(
+        self,
+        function: Callable[..., object],
+        n_columns: int,
+        dtype: Any,
+        *,
+        sides: Sequence[np.ndarray] = (),
+        out: np.ndarray | None = None,
+        cost: float = 1.0,
+        memory: float = 0,
+        max_entries: int | None = None,
+    ) -> Any:
+        """Return an M x ``n_columns`` array, filled by ``function(out_rows, block, first_row, *side_rows)``.
+
+        ``out_rows`` is C-contiguous and holds rubbish. Without ``out``, the result of a Dask matrix is a lazy array.
+        """
+
+    @abc.abstractmethod
+    def reduce(
+        self,
+        function: Callable[..., object],
+        start: Callable[[], T],
+        combine: Callable[[T, T], T] = operator.iadd,
+        *,
+        sides: Sequence[np.ndarray] = (),
+        cost: float = 1.0,
+        memory: float = 0,
+        max_entries: int | None = None,
+    ) -> T:
+        """Let ``function(total, block, first_row, *side_rows)`` add each block into a ``total = start()``.
+
+        There is one total for each thread or chunk. They are combined in a fixed order, so reruns give the same bits.
+        """
+
+
+class LocalMatrix(Matrix):
+    """A matrix whose rows pass through this process, a slab at a time. Threads share each slab."""
+
+    @abc.abstractmethod
+    def slabs(self) -> Generator[Block, None, None]:
+        """All rows, in order. A slab is not used once the next has been asked for."""
+
+    def _shares(self, slab: Block, n_threads: int, n_blocks: int) -> list[list[tuple[int, Block]]]:
+        """For each thread, its (first row, block) pairs."""
+        blocks = split_rows(slab, n_threads * math.ceil(n_blocks / n_threads))
+        n_threads = min(n_threads, len(blocks))
+        return [blocks[thread::n_threads] for thread in range(n_threads)]
+
+    def _sweep(
+        self,
+        visit: Callable[[int, Block, int, slice], object],
+        cost: float,
+        memory: float,
+        max_entries: int | None,
+    ) -> None:
+        """Call ``visit(thread, block, first_row, rows)`` for each block. A thread's blocks are the same on every run."""
+        job = self.job
+        n_threads = job.threads_for((self.n_entries + self.shape[0]) * cost)
+        if memory:
+            job.require(memory, "A pass over the matrix")
+            n_threads = max(1, int(job.room(n_threads * memory) // memory))
+        block_entries = min(max_entries or math.inf, max(1.0, _WORK_PER_BLOCK / cost))
+        if not self.is_sparse:
+            job.use_blas()
+            tall_enough = min(_LEAST_DENSE_ROWS * self.shape[1], 16 * DENSE_BLOCK_ENTRIES)
+            block_entries = min(max_entries or math.inf, max(DENSE_BLOCK_ENTRIES, tall_enough))
+        self.n_passes += 1
+        job.start_pass(self.shape[0])
+        stopped: list[bool] = []
+
+        def visit_share(shares: list[list[tuple[int, Block]]], offset: int, thread: int) -> None:
+            for first, block in shares[thread]:
+                if stopped:
+                    return
+                visit(thread, block, offset + first, slice(offset + first, offset + first + block.shape[0]))
+                job.advance(block.shape[0])
+
+        offset = 0
+        with contextlib.closing(self.slabs()) as slabs:
+            for slab in slabs:
+                if slab.shape[0]:
+                    n_blocks = max(1, math.ceil((count_entries(slab) + slab.shape[0]) / block_entries))
+                    shares = self._shares(slab, n_threads, n_blocks)
+                    work = functools.partial(visit_share, shares, offset)
+                    run_parallel(work, len(shares), on_error=lambda: stopped.append(True))
+                    offset += slab.shape[0]
+
+    def _prepared(self, block: Block) -> Block:
+        return block if isinstance(block, SparseBlock) else block.astype(self.dtype, copy=False)
+
+    def map(
+        self,
+        function: Callable[..., object],
+        n_columns: int,
+        dtype: Any,
+        *,
+        sides: Sequence[np.ndarray] = (),
+        out: np.ndarray | None = None,
+        cost: float = 1.0,
+        memory: float = 0,
+        max_entries: int | None = None,
+    ) -> Any:
+        shape = (self.shape[0], n_columns)
+        result = self.job.new_result(shape, dtype) if out is None else check_out(out, shape, dtype)
+
+        def visit(_: int, block: Block, first_row: int, rows: slice) -> None:
+            function(result[rows], self._prepared(block), first_row, *[side[rows] for side in sides])
+
+        self._sweep(visit, cost, memory, max_entries)
+        return result if out is None else out
+
+    def reduce(
+        self,
+        function: Callable[..., object],
+        start: Callable[[], T],
+        combine: Callable[[T, T], T] = operator.iadd,
+        *,
+        sides: Sequence[np.ndarray] = (),
+        cost: float = 1.0,
+        memory: float = 0,
+        max_entries: int | None = None,
+    ) -> T:
+        totals: dict[int, T] = {}
+
+        def visit(thread: int, block: Block, first_row: int, rows: slice) -> None:
+            if thread not in totals:
+                totals[thread] = start()
+            function(totals[thread], self._prepared(block), first_row, *[side[rows] for side in sides])
+
+        self._sweep(visit, cost, memory, max_entries)
+        return functools.reduce(combine, [totals[thread] for thread in sorted(totals)]) if totals else start()
+
+
+class InMemory(LocalMatrix):
+    """A matrix that is one block, which has been checked."""
+
+    def __init__(self, block: Block, job: Job) -> None:
+        self.block, self.job = block, job
+        self.shape = (block.shape[0], block.shape[1])
+        self.is_sparse = isinstance(block, SparseBlock)
+        self.dtype = result_dtype(block.data.dtype if isinstance(block, SparseBlock) else block.dtype)
+        self.n_entries = count_entries(block)
+        self._known_shares: dict[tuple[int, int], list[list[tuple[int, Block]]]] = {}
+
+    def slabs(self) -> Generator[Block, None, None]:
+        yield self.block
+
+    def _shares(self, slab: Block, n_threads: int, n_blocks: int) -> list[list[tuple[int, Block]]]:
+        if (n_threads, n_blocks) not in self._known_shares:
+            self._known_shares[n_threads, n_blocks] = super()._shares(slab, n_threads, n_blocks)
+        return self._known_shares[n_threads, n_blocks]
+
+    def check_apart(self, out: Any) -> None:
+        """Refuse an ``out`` that would overwrite the input while it is being read."""
+        values = self.block.data if isinstance(self.block, SparseBlock) else self.block
+        if isinstance(out, np.ndarray) and np.may_share_memory(out, values):
+            raise ValueError("out shares memory with the input, which is only read. Pass a separate array.")
+
+    def map(self, function: Callable[..., object], n_columns: int, dtype: Any, **options: Any) -> Any:
+        self.check_apart(options.get("out"))
+        return super().map(function, n_columns, dtype, **options)
+
+
+def check_out(out: Any, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """Return the caller's ``out`` as a plain array that kernels can fill."""
+    if not isinstance(out, np.ndarray):
+        raise TypeError(f"out must be a NumPy array or memory map, not {type(out).__name__}.")
+    if out.shape != shape or out.dtype != dtype:
+        raise ValueError(
+            f"out must have shape {shape} and dtype {np.dtype(dtype)}, but it has shape {out.shape} and {out.dtype}."
+        )
+    if not (out.flags.c_contiguous and out.flags.writeable and out.flags.aligned):
+        raise ValueError("out must be writable and C-contiguous, as np.empty and np.memmap make it.")
+    return out.view(np.ndarray)

@@ -1,0 +1,121 @@
+"""Means and variances of columns, accurate at any scale and beside any mean."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dimfold._kernels import simd
+from dimfold._kernels.jit import kernel, read_only
+from dimfold._kernels.job import Job
+from dimfold._matrix.blocks import Block, SparseBlock
+from dimfold._matrix.inputs import as_matrix
+from dimfold._matrix.seam import Matrix
+
+# Each column has one vector of sums over its stored non-zeros x: of 1, d, d^2 and |d|, with d = x * unit - pivot.
+_SUMS = simd.lanes(4)
+# Between these, squares and their sums neither overflow nor lose digits to underflow.
+_SAFE_MAGNITUDES = (1e-130, 1e130)
+# A variance that is a smaller share than this of the sum of squares has lost digits, and is measured again.
+_LEAST_SHARE = 1e-3
+
+
+class ColumnStats(NamedTuple):
+    """What ``column_stats`` returns: arrays with one entry for each column."""
+
+    mean: np.ndarray
+    variance: np.ndarray
+    """With divisor M - 1; zero for a single row."""
+    count: np.ndarray  # type: ignore[assignment]
+    """Of non-zeros."""
+
+
+class Moments(NamedTuple):
+    """Column statistics in double precision and in a form that cannot overflow."""
+
+    mean: np.ndarray
+    spread: np.ndarray
+    """The root of the sum of squares about the mean. It is exactly zero for a constant column."""
+    n_nonzero: np.ndarray
+
+
+@kernel(inline=True)
+def _add_value(sums: np.ndarray, column: Any, value: float, frame: Any) -> None:
+    d = value if frame is None else value * frame[column, 0] - frame[column, 1]
+    terms = simd.with_lane(simd.with_lane(simd.splat(d, _SUMS), 2, d * d), 3, abs(d))
+    terms = simd.with_lane(terms, 0, 1.0) * np.float64(value != 0)
+    simd.store(sums, 4 * np.intp(column), simd.load(sums, 4 * np.intp(column), _SUMS) + terms)
+
+
+@kernel
+def _add_entries(sums: np.ndarray, indices: np.ndarray, data: np.ndarray, frame: Any) -> None:
+    for entry in range(len(data)):
+        _add_value(sums, np.uintp(indices[entry]), np.float64(data[entry]), frame)
+
+
+@kernel
+def _add_dense_rows(sums: np.ndarray, rows: np.ndarray, frame: Any) -> None:
+    for row in range(rows.shape[0]):
+        for column in range(rows.shape[1]):
+            _add_value(sums, column, np.float64(rows[row, column]), frame)
+
+
+def _add_block(frame: np.ndarray | None, part: str, sums: np.ndarray, block: Block, _: int) -> None:
+    if isinstance(block, SparseBlock):
+        data = np.ascontiguousarray(getattr(block.data[block.entries], part))
+        _add_entries(sums, block.indices[block.entries], read_only(data), frame)
+    else:
+        _add_dense_rows(sums, read_only(np.ascontiguousarray(getattr(block, part))), frame)
+
+
+def _real_moments(matrix: Matrix, part: str) -> Moments:
+    n_rows, n_columns = matrix.shape
+
+    def measure(frame: np.ndarray | None) -> np.ndarray:
+        start = partial(simd.aligned_zeros, (n_columns, 4))
+        return matrix.reduce(partial(_add_block, frame, part), start, cost=0.6, memory=32 * n_columns).T
+
+    count, total, squares, size = measure(None)
+    mean = total / n_rows
+    about_mean = squares - total * mean
+    in_range = (_SAFE_MAGNITUDES[0] < size) & (size < _SAFE_MAGNITUDES[1])
+    if not np.isfinite(size).all():
+        raise ValueError("The sum of a column overflows float64. Divide the matrix by a large constant first.")
+    if ((count == 0) | (in_range & (about_mean > _LEAST_SHARE * squares))).all():
+        return Moments(mean, np.sqrt(about_mean), count.astype(np.int64))
+
+    # Measure again, about the mean and in units of a power of two near each column's size.
+    unit = np.ldexp(1.0, np.clip(-np.frexp(size)[1], -1000, 1000))
+    pivot = mean * unit
+    count, total, squares, _ = measure(np.column_stack([unit, pivot]))
+    total = total - (n_rows - count) * pivot
+    squares = squares + (n_rows - count) * pivot**2
+    about_mean = squares - total**2 / n_rows
+    about_mean[about_mean <= 1e-7 * squares] = 0  # every d was the same: the rounding error of the first mean
+    return Moments((pivot + total / n_rows) / unit, np.sqrt(about_mean) / unit, count.astype(np.int64))
+
+
+def column_moments(matrix: Matrix) -> Moments:
+    """One pass, or two if a column is constant, extremely small or large, or has a mean that dwarfs its spread."""
+    with matrix.job.holding(64 * matrix.shape[1], f"Measuring {matrix.shape[1]:,} columns"), np.errstate(all="ignore"):
+        real = _real_moments(matrix, "real")
+        if matrix.dtype.kind != "c":
+            return real
+        imaginary = _real_moments(matrix, "imag")
+        spread = np.hypot(real.spread, imaginary.spread)
+        return Moments(real.mean + 1j * imaginary.mean, spread, np.maximum(real.n_nonzero, imaginary.n_nonzero))
+
+
+def column_stats(
+    X: Any, *, n_threads: int | None = None, max_memory: int | str | None = None, progress: bool = False
+) -> ColumnStats:
+    """The ``mean``, ``variance`` (divisor M - 1) and ``count`` of non-zeros of each column of ``X``.
+
+    Sparse input stays sparse, and sums are kept in float64 whatever its type.
+    """
+    with Job(n_threads, max_memory, progress) as job:
+        matrix = as_matrix(X, job)
+        mean, spread, count = column_moments(matrix)
+    with np.errstate(over="ignore"):
+        variance = (spread / np.sqrt(max(1, matrix.shape[0] - 1))) ** 2
+        return ColumnStats(mean.astype(matrix.dtype), variance.astype(matrix.dtype), count)

@@ -1,0 +1,1 @@
+"""Products with a block of vectors: all that a solver sees of a matrix."""
