@@ -8,6 +8,7 @@ type. Each operation rounds as IEEE 754 says, so it gives the same bits on every
 Offsets count elements from the start of a contiguous array, whatever its shape. Nothing checks them.
 """
 
+import ctypes
 import functools
 import inspect
 import operator
@@ -31,7 +32,7 @@ def aligned_zeros(shape: tuple[int, ...], dtype: Any = np.float64) -> np.ndarray
     """``np.zeros`` that starts on a cache line, so that no vector straddles two."""
     n_bytes = functools.reduce(operator.mul, shape, np.dtype(dtype).itemsize)
     raw = np.zeros(n_bytes + ALIGNMENT, np.uint8)
-    return np.ndarray(shape, dtype, raw, -raw.ctypes.data % ALIGNMENT)
+    return np.ndarray(shape, dtype, raw, -ctypes.addressof(ctypes.c_char.from_buffer(raw.data)) % ALIGNMENT)
 
 
 class Vector(types.Type):
@@ -244,6 +245,17 @@ def multiply_add(a: Any, b: Any, c: Any) -> Any:
         return fused(signed, swapped, fused(real, y, z))
 
     return c, emit
+
+
+@_operation
+def conjugate(number: Any) -> Any:
+    """Of a scalar of any type; Numba's own lacks bool."""
+
+    def emit(context: Any, builder: Any, x: Any) -> Any:
+        is_complex = isinstance(number, types.Complex)
+        return builder.insert_value(x, builder.fneg(builder.extract_value(x, 1)), 1) if is_complex else x
+
+    return number, emit
 
 
 @_operation

@@ -1,0 +1,153 @@
+"""The operator protocol, and the operators that are built from other operators."""
+
+import abc
+from typing import Any
+
+import numpy as np
+
+from dimfold._kernels import simd
+from dimfold._kernels.jit import kernel
+from dimfold._kernels.job import Job
+
+
+class Operator(abc.ABC):
+    """An M x N linear map A, known only by its products.
+
+    Each product takes a 2-D block of column vectors, of any width and of type ``dtype`` (float64 or complex128). It
+    leaves the block unchanged and returns a new one, which may be a strided view.
+    """
+
+    job: Job
+    shape: tuple[int, int]
+    dtype: np.dtype
+
+    @abc.abstractmethod
+    def apply(self, V: np.ndarray) -> np.ndarray:
+        """``A @ V``."""
+
+    @abc.abstractmethod
+    def adjoint(self, U: np.ndarray) -> np.ndarray:
+        """``A' @ U``, with the conjugate transpose."""
+
+    @abc.abstractmethod
+    def cost(self, width: int) -> float:
+        """Rough nanoseconds, on one thread, of ``apply`` on ``width`` vectors. ``gram`` takes about twice as long."""
+
+    def gram(self, V: np.ndarray) -> np.ndarray:
+        """``A' @ A @ V``."""
+        return self.adjoint(self.apply(V))
+
+    def gram_with_bias(self, V: np.ndarray, bias: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """With ``T = A @ V + bias``: ``A' @ T`` and the column sums of T. Centring needs both from one pass."""
+        T = self.apply(V)
+        T += bias
+        return self.adjoint(T), np.ones(len(T)) @ T
+
+    def gram_memory(self, width: int) -> int:
+        """The least bytes that ``gram`` needs for ``width`` vectors, its result included."""
+        return (self.shape[0] + 2 * self.shape[1]) * width * self.dtype.itemsize
+
+
+class Wrapper(Operator):
+    """An operator that costs what ``inner`` costs."""
+
+    def __init__(self, inner: Operator) -> None:
+        self.inner, self.job, self.shape, self.dtype = inner, inner.job, inner.shape, inner.dtype
+
+    def cost(self, width: int) -> float:
+        return self.inner.cost(width)
+
+
+class Adjoint(Wrapper):
+    """``inner'``."""
+
+    def __init__(self, inner: Operator) -> None:
+        super().__init__(inner)
+        self.shape = (inner.shape[1], inner.shape[0])
+
+    def apply(self, V: np.ndarray) -> np.ndarray:
+        return self.inner.adjoint(V)
+
+    def adjoint(self, U: np.ndarray) -> np.ndarray:
+        return self.inner.apply(U)
+
+    def gram_memory(self, width: int) -> int:
+        return self.inner.gram_memory(width) + 2 * self.shape[1] * width * self.dtype.itemsize
+
+
+class Shifted(Wrapper):
+    """``inner + shift * I``, for a square ``inner``."""
+
+    def __init__(self, inner: Operator, shift: complex) -> None:
+        super().__init__(inner)
+        self.shift = shift
+
+    def apply(self, V: np.ndarray) -> np.ndarray:
+        return self.inner.apply(V) + self.shift * V
+
+    def adjoint(self, U: np.ndarray) -> np.ndarray:
+        return self.inner.adjoint(U) + np.conj(self.shift) * U
+
+
+class Centred(Wrapper):
+    """``inner`` with ``center`` subtracted from each row."""
+
+    def __init__(self, inner: Operator, center: np.ndarray) -> None:
+        super().__init__(inner)
+        self.center = center.astype(inner.dtype)
+        inner.job.use_blas()
+
+    def apply(self, V: np.ndarray) -> np.ndarray:
+        return subtract_outer(self.inner.apply(V), None, self.center @ V)
+
+    def adjoint(self, U: np.ndarray) -> np.ndarray:
+        return subtract_outer(self.inner.adjoint(U), self.center.conj(), np.ones(len(U)) @ U)
+
+    def gram(self, V: np.ndarray) -> np.ndarray:
+        W, sums = self.inner.gram_with_bias(V, -(self.center @ V))
+        return subtract_outer(W, self.center.conj(), sums)
+
+    def gram_memory(self, width: int) -> int:
+        return self.inner.gram_memory(width)
+
+
+class Weighted(Wrapper):
+    """``inner @ diag(weights)``. One real number weights all columns alike."""
+
+    def __init__(self, inner: Operator, weights: Any) -> None:
+        super().__init__(inner)
+        self._column = np.reshape(weights, (-1, 1))
+
+    def _weigh(self, W: np.ndarray) -> np.ndarray:
+        W *= self._column
+        return W
+
+    def _weighted_copy(self, V: np.ndarray) -> np.ndarray:
+        return np.multiply(V, self._column, out=simd.aligned_zeros(V.shape, V.dtype))
+
+    def apply(self, V: np.ndarray) -> np.ndarray:
+        return self.inner.apply(self._weighted_copy(V))
+
+    def adjoint(self, U: np.ndarray) -> np.ndarray:
+        return self._weigh(self.inner.adjoint(U))
+
+    def gram(self, V: np.ndarray) -> np.ndarray:
+        return self._weigh(self.inner.gram(self._weighted_copy(V)))
+
+    def gram_memory(self, width: int) -> int:
+        return self.inner.gram_memory(width) + self.shape[1] * width * self.dtype.itemsize
+
+
+@kernel
+def _subtract_outer(W: np.ndarray, left: Any, right: np.ndarray, width: int) -> None:
+    for row in range(len(W) // width):
+        factor = 1.0 if left is None else left[row]
+        for column in range(len(right)):
+            W[row * width + column] -= factor * right[column]
+
+
+def subtract_outer(W: np.ndarray, left: np.ndarray | None, right: np.ndarray) -> np.ndarray:
+    """``W - outer(left, right)``, in place if ``W`` is contiguous. NumPy is slow at rows this short."""
+    W = np.ascontiguousarray(W)
+    _subtract_outer(W.reshape(-1), left, np.ascontiguousarray(right), W.shape[1])
+    return W

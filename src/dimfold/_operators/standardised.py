@@ -1,0 +1,94 @@
+"""A matrix, centred and scaled implicitly and without loss of accuracy: the operator that PCA decomposes."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from dimfold._matrix.prepared import with_offsets
+from dimfold._matrix.seam import Matrix
+from dimfold._matrix.statistics import Moments
+from dimfold._operators.base import Centred, Operator, Weighted
+from dimfold._operators.matrix import MatrixOperator
+
+# Implicit centring loses the digits by which a column's centre exceeds its deviations. Beyond this factor the centre
+# is subtracted from the stored entries instead, a block at a time.
+LARGEST_IMPLICIT_CENTRE = 1e3
+
+
+def safe_norm(values: np.ndarray) -> float:
+    """The 2-norm, without overflow or underflow."""
+    sizes = np.abs(values)
+    largest = float(sizes.max(initial=0))
+    return largest * math.sqrt(np.square(sizes / largest).sum()) if 0 < largest < math.inf else largest
+
+
+def unit_for(norm: float) -> float:
+    """A power of two that brings ``norm`` where its fourth power is far from overflow and underflow; mostly 1."""
+    if not math.isfinite(norm):
+        raise ValueError("The norm of the matrix overflows float64. Divide the matrix by a large constant first.")
+    return 1.0 if norm == 0 or 1e-25 < norm < 1e25 else math.ldexp(1.0, min(1000, -math.frexp(norm)[1]))
+
+
+def standard_deviations(moments: Moments, n_rows: int) -> np.ndarray:
+    """With divisor M - 1, and 1 for a constant column: what ``scale=True`` divides by."""
+    return np.where(moments.spread > 0, moments.spread / math.sqrt(max(1, n_rows - 1)), 1.0)
+
+
+@dataclass(frozen=True)
+class Standardisation:
+    """How ``A = unit * (X - center) / scale`` is applied: as ``((X - offsets) - center) * weights``.
+
+    ``unit`` is a power of two that keeps the squares of A's singular values within range.
+    """
+
+    offsets: np.ndarray | None
+    """What is subtracted from the stored entries."""
+    center: np.ndarray | None
+    """What is left to subtract implicitly."""
+    weights: np.ndarray | None
+    """Zero for a column of A that is all zeros, so that it adds no rounding noise."""
+    unit: float
+    column_norms: np.ndarray
+    """Of A."""
+    uncentred_norm: float
+    """The Frobenius norm that A would have without the implicit centring. Rounding errors follow it."""
+
+    @classmethod
+    def of(
+        cls,
+        moments: Moments,
+        n_rows: int,
+        center: np.ndarray | None,
+        scale: np.ndarray | None,
+        largest_implicit: float = LARGEST_IMPLICIT_CENTRE,
+    ) -> "Standardisation":
+        root = math.sqrt(n_rows)
+        norms = uncentred = np.hypot(moments.spread, root * np.abs(moments.mean))
+        offsets, weights = None, None if scale is None else 1 / scale
+        if center is not None:
+            norms = np.hypot(moments.spread, root * np.abs(moments.mean - center))
+            if (dwarfed := uncentred / largest_implicit > norms).any():
+                if (vanishing := dwarfed & (norms == 0)).any():
+                    weights = np.where(vanishing, 0, 1 if weights is None else weights)
+                if (moved := dwarfed & ~vanishing).any():
+                    offsets, center = np.where(moved, center, 0), np.where(moved, 0, center)
+                    uncentred = np.where(moved, norms, uncentred)
+        if weights is not None:
+            norms, uncentred = norms * weights, uncentred * weights
+        unit = unit_for(safe_norm(norms))
+        if unit != 1:
+            weights = np.full(len(norms), unit) if weights is None else weights * unit
+        return cls(offsets, center, weights, unit, norms * unit, safe_norm(uncentred) * unit)
+
+    def stored(self, matrix: Matrix) -> Matrix:
+        """``X - offsets``."""
+        return matrix if self.offsets is None else with_offsets(matrix, self.offsets)
+
+    def operator(self, matrix: Matrix) -> Operator:
+        """A."""
+        is_complex = self.center is not None and self.center.dtype.kind == "c"
+        result: Operator = MatrixOperator(self.stored(matrix), np.complex128 if is_complex else np.float64)
+        if self.center is not None:
+            result = Centred(result, self.center)
+        return result if self.weights is None else Weighted(result, self.weights)
