@@ -1,0 +1,119 @@
+"""Time and peak memory of one contender. Memory is read from Linux's ``/proc``."""
+
+import ctypes
+import math
+import re
+import subprocess
+import sys
+import time
+import timeit
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from threadpoolctl import threadpool_limits
+
+from benchmarks.case import Case, Contender, Measurement, Script
+
+RUNS = 3
+ONE_RUN_OVER_SECONDS = 20
+# A peer that takes this many times as long as another will not catch up on a second try.
+FAR_BEHIND = 1.5
+# One run of a quicker call would be mostly noise, so a run repeats it for about this long.
+QUICK_SECONDS = 0.015
+
+
+class SelfTimed(NamedTuple):
+    """What a call returns if it starts another program, so that the start and the transfer of data do not count."""
+
+    result: Any
+    seconds: float
+    megabytes: float
+
+
+def status_megabytes(status: str, field: str) -> float:
+    """A size in the text of ``/proc/<pid>/status``."""
+    return int(re.findall(rf"{field}:\s*(\d+) kB", status)[0]) * 1024 / 1e6
+
+
+def run_once(call: Callable[[], Any]) -> SelfTimed:
+    ctypes.CDLL(None).malloc_trim(0)  # or the call could reuse, unseen, what earlier ones have freed
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = status_megabytes(Path("/proc/self/status").read_text(), "VmRSS")
+    start = time.perf_counter()
+    result = call()
+    seconds = time.perf_counter() - start
+    if isinstance(result, SelfTimed):
+        return result
+    added = status_megabytes(Path("/proc/self/status").read_text(), "VmHWM") - before
+    return SelfTimed(result, time_quick_call(call) if seconds < QUICK_SECONDS else seconds, added)
+
+
+def time_quick_call(call: Callable[[], Any]) -> float:
+    once = timeit.timeit(call, number=1)
+    number = math.ceil(1e-4 / once)  # batches long enough for the clock not to matter
+    return min(timeit.repeat(call, number=number, repeat=math.ceil(QUICK_SECONDS / (once * number)))) / number
+
+
+def judged(case: Case, data: Any, run: SelfTimed) -> Measurement:
+    error = float(case.error(data, run.result)) if case.error else None
+    return Measurement(run.seconds, max(run.megabytes, 0), error, case.passes(run.result) if case.passes else None)
+
+
+def best_of(call: Callable[[], Any], n_runs: int, best: SelfTimed) -> SelfTimed:
+    for _ in range(n_runs):
+        best = min(best, run_once(call), key=lambda run: run.seconds)
+    return best
+
+
+def measure_ours(case: Case, data: Any, n_runs: int = RUNS) -> Measurement:
+    if isinstance(case.ours, Script):
+        return measure_script(case.ours, data)
+    call = case.ours(data)
+    call()  # compiles
+    return judged(case, data, best_of(call, n_runs - 1, run_once(call)))
+
+
+def measure_peer(case: Case, peer: Contender, data: Any, fastest: float, n_runs: int = RUNS) -> Measurement:
+    """Try one BLAS thread and all of them, then repeat the better. ``fastest`` is the best time of the other peers."""
+    if isinstance(peer, Script):
+        return measure_script(peer, data)
+    call = peer(data)
+    tries = {}
+    for blas_threads in (None, 1):
+        with threadpool_limits(blas_threads, "blas"):
+            tries[blas_threads] = run_once(call)
+    blas_threads, best = min(tries.items(), key=lambda item: item[1].seconds)
+    if best.seconds < min(ONE_RUN_OVER_SECONDS, FAR_BEHIND * fastest):
+        with threadpool_limits(blas_threads, "blas"):
+            best = best_of(call, n_runs - 1, best)
+    return judged(case, data, best)
+
+
+def script_source(script: Script, data: Any) -> tuple[str, str]:
+    """The statement and the set-up, as ``timeit`` and asv take them."""
+    setup = f"data = {str(data)!r}\n"
+    if script.empty_cache:
+        setup += (
+            "import atexit, os, shutil, tempfile\n"
+            "os.environ['NUMBA_CACHE_DIR'] = tempfile.mkdtemp()\n"
+            "atexit.register(shutil.rmtree, os.environ['NUMBA_CACHE_DIR'])\n"
+        )
+    return script.code, setup + script.setup
+
+
+def run_script(script: Script, data: Any) -> Measurement:
+    code, setup = script_source(script, data)
+    program = (
+        f"import timeit; seconds = timeit.timeit({code!r}, {setup!r}, number=1); "
+        "print(open('/proc/self/status').read(), seconds)"
+    )
+    output = subprocess.run([sys.executable, "-c", program], stdout=subprocess.PIPE, text=True, check=True).stdout
+    return Measurement(float(output.split()[-1]), status_megabytes(output, "VmHWM"))
+
+
+def measure_script(script: Script, data: Any) -> Measurement:
+    if script.empty_cache:
+        return run_script(script, data)
+    run_script(script, data)  # fills the cache
+    return min((run_script(script, data) for _ in range(RUNS)), key=lambda run: run.seconds)
