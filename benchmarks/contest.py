@@ -53,8 +53,10 @@ def contest(case: Case, with_r: bool = False, n_runs: int = RUNS) -> Record:
         fastest = min((measurement.seconds for measurement in peers.values()), default=math.inf)
         try:
             peers[name] = measure_peer(case, peer, data, math.inf if name in case.r_peers else fastest, n_runs)
+        except Unavailable as reason:
+            record["notes"] += [f"{name}: {text}" for text in reason.args]  # no reason given, no note
         except Exception as error:  # a peer that gives up is a finding, and no reason to stop
-            record["notes"].append(f"{name}: {error if isinstance(error, Unavailable) else type(error).__name__}")
+            record["notes"].append(f"{name}: raises {type(error).__name__}")
 
     against = rival(case, peers)
     rows: list[dict[str, Any]] = []

@@ -85,6 +85,14 @@ def our_truncated_svd(k: int) -> Contender:
     return fit_transform(lambda: dimfold.TruncatedSVD(k))
 
 
+def our_svd(k: int, which: str = "largest") -> Contender:
+    return lambda A: lambda: dimfold.svd(A, k, which=which)
+
+
+def our_eigh(k: int, which: str) -> Contender:
+    return lambda A: lambda: dimfold.eigh(A, k, which=which)
+
+
 def sklearn_pca(k: int, solver: str) -> Contender:
     options = {"svd_solver": solver, "tol": SVDS_TOL, "random_state": 0}
     return fit_transform(lambda: require("sklearn.decomposition").PCA(k, **options))
@@ -99,10 +107,12 @@ def scipy_svds(k: int, solver: str, **options: Any) -> Contender:
     return lambda A: lambda: svds(A, k, solver=solver, tol=SVDS_TOL, rng=0, **options)
 
 
-def scipy_eigsh(k: int, which: str = "LA") -> Contender:
+def scipy_eigsh(k: int, which: str) -> Contender:
     def prepare(A: Any) -> Callable[[], Any]:
         start = np.random.default_rng(0).standard_normal(A.shape[0])
-        return lambda: eigsh(A, k, which=which, tol=TOL, v0=start)
+        return lambda: eigsh(
+            A, k, which={"largest": "LA", "smallest": "SA", "magnitude": "LM"}[which], tol=TOL, v0=start
+        )
 
     return prepare
 

@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 
-import dimfold
 from benchmarks import workloads
 from benchmarks.case import Case, Target, speedup
-from benchmarks.decompositions import TOL, eigh_error, scipy_eigsh, scipy_svds, svd_error
+from benchmarks.decompositions import TOL, eigh_error, our_eigh, our_svd, scipy_eigsh, scipy_svds, svd_error
 
 LARGE, SMALL = speedup(2, 3), speedup(1, 3)
 
@@ -37,18 +36,18 @@ def with_missed_values(error: Callable[..., float], workload: str, function: str
 
 def case(function: str, workload: str, k: int, target: Target, which: str = "largest", **svds_options: Any) -> Case:
     if function == "svd":
-        error, code = svd_error, {"largest": "LM", "smallest": "SM"}[which]
+        ours, error, code = our_svd(k, which), svd_error, {"largest": "LM", "smallest": "SM"}[which]
         peers = {
             "PROPACK": scipy_svds(k, "propack", which=code, **svds_options),
             "ARPACK": scipy_svds(k, "arpack", which=code),
         }
     else:
-        error, peers = eigh_error, {"ARPACK": scipy_eigsh(k, {"largest": "LA", "smallest": "SA"}[which])}
+        ours, error, peers = our_eigh(k, which), eigh_error, {"ARPACK": scipy_eigsh(k, which)}
     return Case(
         f"{function}/{workload}" + "-smallest" * (which == "smallest"),
         f"`{function}` of `{workload}`, {k} {which}",
         load=partial(workloads.load, workload),
-        ours=lambda A: lambda: getattr(dimfold, function)(A, k, which=which),
+        ours=ours,
         peers=peers,
         error=error if target is LARGE else with_missed_values(error, workload, function, which),
         max_error=1.001 * TOL,

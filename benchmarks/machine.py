@@ -1,0 +1,69 @@
+"""The limits of this machine: memory bandwidth and the multiply-add rate, on one thread and on all."""
+
+import time
+from collections.abc import Callable
+
+import numpy as np
+from llvmlite import binding
+
+from dimfold._kernels import simd
+from dimfold._kernels.jit import kernel
+from dimfold._kernels.threads import default_thread_count, run_parallel
+
+# Eight registers of independent sums hide the latency of a multiply-add on two units.
+SUMS = simd.lanes(8 * (8 if binding.get_host_cpu_features().get("avx512f") else 4))
+STRIDE = simd.lanes(32)
+N_STEPS = 50_000_000
+N_BYTES = 2**30  # far more than any cache
+
+
+@kernel
+def multiply_adds(sums: np.ndarray, factor: float) -> None:
+    held = simd.load(sums, 0, SUMS)
+    addend = simd.splat(factor, SUMS)
+    for _ in range(N_STEPS):
+        held = simd.multiply_add(factor, held, addend)
+    simd.store(sums, 0, held)
+
+
+@kernel
+def read(values: np.ndarray) -> float:
+    sums = simd.splat(0.0, STRIDE)
+    for offset in range(0, len(values) - len(STRIDE) + 1, len(STRIDE)):
+        sums += simd.load(values, offset, STRIDE)
+    return simd.total(sums)
+
+
+def best_seconds(task: Callable[[int], object], n_threads: int) -> float:
+    times = []
+    for _ in range(5):
+        start = time.perf_counter()
+        run_parallel(task, n_threads)
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def giga_rates(n_threads: int) -> dict[str, float]:
+    parts = np.array_split(np.ones(N_BYTES // 8), n_threads)
+    amounts_and_tasks = {
+        "Read from memory, GB/s": (N_BYTES, lambda i: read(parts[i])),
+        "Write to memory, GB/s": (N_BYTES, lambda i: parts[i].fill(2)),
+        "Write to newly allocated memory, GB/s": (N_BYTES, lambda i: np.empty_like(parts[i]).fill(2)),
+        "float64 multiply-adds, billions a second": (
+            n_threads * N_STEPS * len(SUMS),
+            lambda _: multiply_adds(np.ones(len(SUMS)), 0.5),
+        ),
+    }
+    return {name: amount / best_seconds(task, n_threads) / 1e9 for name, (amount, task) in amounts_and_tasks.items()}
+
+
+def main() -> None:
+    n_threads = default_thread_count()
+    alone, together = giga_rates(1), giga_rates(n_threads)
+    print(f"| Limit ({binding.get_host_cpu_name()}) | 1 thread | {n_threads} threads |\n|---|---|---|")
+    for name in alone:
+        print(f"| {name} | {alone[name]:.1f} | {together[name]:.1f} |")
+
+
+if __name__ == "__main__":
+    main()
