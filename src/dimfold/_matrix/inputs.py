@@ -1,12 +1,17 @@
 """The door through which every entry point takes its matrix."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from dimfold._kernels.job import Job
-from dimfold._matrix.checks import checked_block, unwrap_sparse_frame
+from dimfold._matrix.checks import checked_block, dense_numbers, unwrap_sparse_frame
 from dimfold._matrix.seam import InMemory, Matrix
+from dimfold._matrix.sources.base import Source
+from dimfold._matrix.sources.dask_arrays import DaskMatrix, is_dask, refuse_dask
+from dimfold._matrix.sources.stored import as_source_if_mapped
+from dimfold._matrix.sources.streamed import bind
 
 
 def as_matrix(
@@ -18,10 +23,23 @@ def as_matrix(
     allow_complex: bool = False,
     allow_dask: bool = True,
     canonical: bool = True,
+    once: bool = False,
 ) -> Matrix:
-    """Check ``X`` and bind it to ``job``. ``canonical=False`` lets sparse rows stay unsorted and hold duplicates."""
-    block = checked_block(unwrap_sparse_frame(X), job, name=name, allow_complex=allow_complex, canonical=canonical)
-    matrix = InMemory(block, job)
+    """Check ``X`` and bind it to ``job``. The rows of a source or a Dask array are checked as they are read.
+
+    ``canonical=False`` lets sparse rows stay unsorted and hold duplicates. ``once`` says that a second pass is unlikely.
+    """
+    checks: dict[str, Any] = {"name": name, "allow_complex": allow_complex, "canonical": canonical}
+    matrix: Matrix
+    if is_dask(X):
+        if not allow_dask:
+            raise refuse_dask(name)
+        matrix = DaskMatrix(X, job, lazy=min_rows == 0, **checks)
+    elif isinstance(X := as_source_if_mapped(X, job, name), Source):
+        matrix = bind(X, job, partial(checked_block, job=job, **checks), once)
+        dense_numbers(np.empty((0, 0), matrix.dtype), name, allow_complex)  # the type is refused before any pass
+    else:
+        matrix = InMemory(checked_block(unwrap_sparse_frame(X), job, **checks), job)
     check_size(matrix.shape, name, min_rows)
     return matrix
 

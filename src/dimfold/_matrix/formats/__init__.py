@@ -1,0 +1,1 @@
+"""File formats, each of which gives a source."""

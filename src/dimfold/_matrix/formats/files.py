@@ -1,0 +1,97 @@
+"""A file as it was when it was opened."""
+
+import bz2
+import contextlib
+import csv
+import gzip
+import importlib
+import lzma
+import os
+import zipfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+_DECOMPRESSORS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ\0": lzma.open}
+# How the readers' libraries report a damaged file. An OSError is one of these only if it has no error number.
+_FAULTS = (
+    ValueError,
+    EOFError,
+    KeyError,
+    OverflowError,
+    OSError,
+    zipfile.BadZipFile,
+    zlib.error,
+    lzma.LZMAError,
+    csv.Error,
+)
+
+
+class UnreadableFile(ValueError):
+    """An error that already names its file."""
+
+
+class File:
+    def __init__(self, path: Any) -> None:
+        self.path = Path(path).absolute()
+        self._stamp = self._current_stamp()
+        self.size = self._stamp[0]
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def _current_stamp(self) -> tuple[int, int, int]:
+        status = os.stat(self.path)
+        return status.st_size, status.st_mtime_ns, status.st_ino
+
+    def check(self) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            if self._current_stamp() == self._stamp:
+                return
+        raise UnreadableFile(
+            f"{self.path} has changed since it was opened. Call open_matrix again once it is complete."
+        )
+
+    def error(self, fault: object) -> UnreadableFile:
+        return UnreadableFile(f"Cannot read {self.path}: {str(fault).rstrip('.')}.")
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
+        """Check that the file is unchanged before and after, and give every fault in it the same kind of error."""
+        self.check()
+        try:
+            yield
+        except UnreadableFile:
+            raise
+        except _FAULTS as error:
+            self.check()
+            if isinstance(error, OSError) and error.errno:
+                raise
+            if isinstance(error, UnicodeError):
+                raise self.error("it is not UTF-8 text. Save it again as UTF-8") from None
+            if type(error) is ValueError:
+                raise self.error(error) from None
+            raise self.error(f"it is damaged or incomplete ({error}). Copy or write it again") from None
+        self.check()
+
+    def open_plain(self) -> IO[bytes]:
+        """The bytes, decompressed if they are gzip, bzip2 or xz."""
+        with open(self.path, "rb") as raw:
+            start = raw.read(6)
+        return next((opener for magic, opener in _DECOMPRESSORS.items() if start.startswith(magic)), open)(
+            self.path, "rb"
+        )
+
+    def chunks(self) -> Iterator[bytes]:
+        with self.open_plain() as stream:
+            yield from iter(lambda: stream.read(1 << 18), b"")
+
+
+def optional(module: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ImportError(
+            f"This file format needs {module.partition('.')[0]}, which the extra 'files' installs."
+        ) from error

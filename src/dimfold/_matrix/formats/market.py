@@ -1,0 +1,122 @@
+"""Matrix Market files, and the folders of them that Cell Ranger writes."""
+
+import codecs
+import io
+from functools import partial
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import threadpoolctl
+
+from dimfold._kernels.job import Job
+from dimfold._matrix.formats.files import File
+from dimfold._matrix.sources.base import Source
+from dimfold._matrix.sources.loaded import Content, Loaded
+
+_OF_INTEGERS = b"0123456789+- \t\r\n"
+_OF_REALS = _OF_INTEGERS + b".eEnNaAiIfFtTyY"  # with the letters of nan and infinity
+
+
+def _read_header(stream: IO[bytes]) -> tuple[bytes, int]:
+    """The banner and the line of sizes, and how many lines they took with the comments."""
+    lines: list[bytes] = []
+    for number, line in enumerate(stream, 1):
+        line = line.removeprefix(codecs.BOM_UTF8).strip()
+        if line and not (lines and line.startswith(b"%")):
+            lines.append(line)
+        if len(lines) == 2:
+            return b"%%MatrixMarket" + b"\n".join(lines)[len(b"%%MatrixMarket") :] + b"\n", number
+    raise EOFError("it ends before the line that gives its size")
+
+
+class _Screened(io.RawIOBase):
+    """The file on its way to SciPy, whose parser would read ``1,5`` and ``1D5`` as 1. It ends at the first such fault."""
+
+    def __init__(self, stream: IO[bytes], allowed: bytes) -> None:
+        header, self._line = _read_header(stream)
+        self._stream, self._allowed = stream, allowed
+        self._pending = io.BytesIO(header[:-1] + b"\n")
+        self.fault: BaseException | None = None
+
+    def readable(self) -> bool:
+        return True
+
+    def _next_lines(self) -> bytes:
+        lines = self._stream.read(1 << 18) + self._stream.readline()
+        if strangers := lines.translate(None, self._allowed):
+            before = lines[: lines.index(strangers[:1])].count(b"\n")
+            text = lines.split(b"\n")[before].strip()[:60].decode(errors="replace")
+            raise ValueError(
+                f"line {self._line + before + 1}, {text!r}, holds more than the numbers its header declares"
+            )
+        self._line += lines.count(b"\n")
+        return lines if lines.endswith(b"\n") or not lines else lines + b"\n"
+
+    def readinto(self, buffer: Any) -> int:
+        if not (count := self._pending.readinto(buffer)) and self.fault is None:
+            try:
+                self._pending = io.BytesIO(self._next_lines())
+            except BaseException as error:  # raised again once the parser's threads have ended
+                self.fault = error
+            count = self._pending.readinto(buffer)
+        return count
+
+
+def _load(file: File, allowed: bytes, transposed: bool, columns: np.ndarray | None, job: Job) -> Content:
+    import scipy.io
+
+    with file.open_plain() as stream, threadpoolctl.threadpool_limits(job.n_threads, user_api="scipy"):
+        screened = _Screened(stream, allowed)
+        try:
+            matrix: Any = scipy.io.mmread(screened, spmatrix=False)  # type: ignore[call-overload]
+        finally:
+            if screened.fault is not None:
+                raise screened.fault
+    matrix = matrix.T if transposed else matrix
+    return Content(np.ascontiguousarray(matrix) if isinstance(matrix, np.ndarray) else matrix.tocsr(), columns)
+
+
+def open_market(file: File, transposed: bool = False, columns: np.ndarray | None = None) -> Source:
+    import scipy.io
+
+    with file.reading(), file.open_plain() as stream:
+        n_rows, n_columns, n_entries, layout, field, symmetry = scipy.io.mminfo(io.BytesIO(_read_header(stream)[0]))
+    shape = (n_columns, n_rows) if transposed else (n_rows, n_columns)
+    if columns is not None and len(columns) != shape[1]:
+        raise file.error(f"it has {shape[1]} features, but the list beside it names {len(columns)}")
+    value_bytes = 16 if field == "complex" else 8
+    if layout == "array":
+        peak = 2 * n_rows * n_columns * value_bytes
+    else:  # as coordinates and as rows, and for a symmetric file with its mirror image
+        index_bytes = 4 if max(*shape, 2 * n_entries) < 2**31 else 8
+        peak = n_entries * (3 * index_bytes + 2 * value_bytes) * (1 if symmetry == "general" else 3) + 16 * shape[0]
+    allowed = _OF_INTEGERS if field.endswith("integer") else _OF_REALS
+    return Loaded(file, partial(_load, file, allowed, transposed, columns), peak + min(file.size, 8_000_000), shape)
+
+
+def _member(folder: Path, *endings: str) -> File | None:
+    """Downloads often put a sample's name before the usual one."""
+    found = [path for path in sorted(folder.iterdir()) if path.name.lower().removesuffix(".gz").endswith(endings)]
+    found = [path for path in found if not path.name.startswith(".")]
+    if len({path.name.removesuffix(".gz") for path in found}) > 1:
+        raise ValueError(f"{folder} holds {found[0].name} and {found[1].name}. Give each sample a folder of its own.")
+    return File(found[0]) if found else None
+
+
+def open_10x_folder(folder: Path, key: str | None) -> Source:
+    genomes = [path.name for path in sorted(folder.iterdir()) if any(path.glob("matrix.mtx*"))]
+    if key is not None or (len(genomes) == 1 and not _member(folder, "matrix.mtx")):
+        if key not in (None, *genomes):
+            raise ValueError(f"{folder} has no folder for the genome {key!r}. It has {', '.join(genomes) or 'none'}.")
+        return open_10x_folder(folder / (key or genomes[0]), None)
+    matrix, features = _member(folder, "matrix.mtx"), _member(folder, "features.tsv", "genes.tsv")
+    if matrix is None:
+        advice = f"Name one of {', '.join(genomes)} with key=" if genomes else "Pass the path of a file"
+        raise ValueError(f"{folder} is a folder with no matrix.mtx or matrix.mtx.gz in it. {advice}.")
+    names = None
+    if features is not None:
+        with features.reading(), io.TextIOWrapper(features.open_plain(), "utf-8-sig") as lines:
+            # An identifier and then, in all but the barest files, the symbol.
+            names = np.array([line.strip().split("\t")[:2][-1] for line in lines if line.strip()], dtype=object)
+    return open_market(matrix, transposed=True, columns=names)

@@ -1,0 +1,220 @@
+"""A source bound to a job.
+
+The first pass reads the source in order, checks each block, and fetches the next while threads work on this one. In
+later passes each thread fetches its own blocks: from a spool if the source is slow, else from the source itself.
+"""
+
+import contextlib
+import itertools
+import math
+import shutil
+import tempfile
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from dimfold._kernels.job import Job
+from dimfold._kernels.memory import available_memory
+from dimfold._matrix.blocks import Block, SparseBlock, count_entries, result_dtype, split_rows
+from dimfold._matrix.seam import InMemory, LocalMatrix
+from dimfold._matrix.sources.base import Source, buffers
+from dimfold._matrix.sources.loaded import Loaded
+from dimfold._matrix.sources.rows import Reader, Rows, size_in_bytes
+from dimfold._matrix.sources.scratch import Spool
+
+Share = Iterable[tuple[int, Block]]
+
+# Nanoseconds a byte: to map it, to copy it from the page cache, to read it from a solid-state disk, to decode it.
+_MAP_COST, _COPY_COST, _DISK_COST, _DECODE_COST = 0.01, 0.08, 1.0, 5.0
+# Writing a spool costs about what this many passes save by mapping it. The file itself is never mapped: another
+# program could shorten it, which would kill this process, or change indices that have been checked.
+_PASSES_BEFORE_COPYING = 6
+
+
+def _lazily(action: Callable[[], object]) -> Share:
+    """A share of a round that computes nothing, and runs ``action`` on its thread."""
+    action()
+    yield from ()
+
+
+def _unchecked(rows: Rows) -> Block:
+    if isinstance(rows, np.ndarray):
+        rows.setflags(write=False)
+        return rows
+    return SparseBlock.of(rows.indptr, rows.indices, rows.data, rows.shape[1])
+
+
+class StreamedMatrix(LocalMatrix):
+    def __init__(self, source: Source, job: Job, n_bytes: int, check: Callable[..., Block], once: bool) -> None:
+        self._source, self.job, self._n_bytes, self._check, self._once = source, job, n_bytes, check, once
+        self._bounds: list[int] = []  # of the blocks, once all have been read
+        self._spool: Spool | None = None
+        self._is_direct = source.direct() is not None
+        self._may_spool = True
+        self._n_direct_passes = 0
+
+    def describe(self) -> None:
+        """Take the shape and the costs from the source, which knows them by now."""
+        source = self._source
+        self.shape, self.is_sparse, self.dtype = source.shape, source.is_sparse, result_dtype(source.dtype)
+        if not self._bounds:
+            self.n_entries = source.n_entries
+        self._size = self.n_entries * source.form.entry_bytes
+        free = available_memory()
+        self._stays_cached = 4 * self._size < free
+        if self._size > free:
+            cost = _DISK_COST
+        elif self._is_direct:
+            cost = _MAP_COST if self._may_spool and self._stays_cached else _COPY_COST
+        else:
+            cost = _MAP_COST if self._may_spool else _DECODE_COST
+        self.read_cost = cost * source.form.entry_bytes
+
+    def _new_spool(self) -> Spool | None:
+        if self._may_spool:
+            try:
+                return self.job.enter_context(contextlib.closing(Spool()))
+            except OSError:  # no folder can be written, so each pass reads the source again
+                self._may_spool = False
+        return None
+
+    def _checked(self, blocks: Iterable[Rows]) -> Generator[Block, None, None]:
+        bounds, n_entries = [0], 0
+        for rows in blocks:
+            block = self._check(rows, first_row=bounds[-1])
+            if isinstance(block, SparseBlock) and not np.may_share_memory(block.data, rows.data) and len(rows.data):
+                self._is_direct = False  # it had to be tidied
+            bounds.append(bounds[-1] + block.shape[0])
+            n_entries += count_entries(block)
+            del rows
+            yield block
+        self._bounds, self.n_entries = bounds, n_entries
+
+    def spool_all(self, blocks: Iterable[Rows]) -> None:
+        """Read ``blocks`` to their end, which tells the shape of the source."""
+        spool = self._new_spool()
+        for block in self._checked(blocks):
+            if spool is not None:
+                spool.add(block)
+            self.job.report(f"reading, {(spool.size if spool else 0) // 10**6:,} MB so far")
+        self._spool = spool
+
+    def _copy_to_spool(self) -> None:
+        """Only to save time, so it is left undone where memory or disk is short."""
+        spool = None
+        try:
+            if self._stays_cached and 4 * self._size < shutil.disk_usage(tempfile.gettempdir()).free:
+                spool = self._new_spool()
+            if spool is not None:
+                for _, block in self._fetched([(number, 0, 1) for number in range(len(self._bounds) - 1)], math.inf):
+                    spool.add(block)
+                self._spool = spool
+        except OSError:
+            if spool is not None:
+                spool.close()
+
+    def _fetched(
+        self, tasks: list[tuple[int, int, int]], block_entries: float
+    ) -> Generator[tuple[int, Block], None, None]:
+        """For each (number, part, count) in ``tasks``, that one of ``count`` parts of the block of that number."""
+        with contextlib.ExitStack() as stack:
+            direct = None if self._spool is not None else self._source.direct()
+            fetch = None if direct is None else stack.enter_context(direct)
+            for number, part, count in tasks:
+                first, end = self._bounds[number : number + 2]
+                slab = _unchecked(fetch(first, end)) if fetch else self._spool.block(number)  # type: ignore[union-attr]
+                n_blocks = max(1, math.ceil((count_entries(slab) + end - first) / (count * block_entries)))
+                for offset, block in split_rows(slab, count * n_blocks)[part::count]:
+                    yield first + offset, block
+
+    def _parallel_round(self, n_threads: int, block_entries: float) -> Generator[Sequence[Share], None, None]:
+        n_blocks = len(self._bounds) - 1
+        n_whole = n_blocks - n_blocks % n_threads  # the rest are shared, so that no thread waits for the others
+        with contextlib.ExitStack() as stack:
+            shares = []
+            for thread in range(n_threads):
+                tasks = [(number, 0, 1) for number in range(thread, n_whole, n_threads)]
+                tasks += [(number, thread, n_threads) for number in range(n_whole, n_blocks)]
+                shares.append(stack.enter_context(contextlib.closing(self._fetched(tasks, block_entries))))
+            yield shares
+
+    def _reading_rounds(self, n_threads: int, block_entries: float) -> Generator[Sequence[Share], None, None]:
+        wanted = not self._is_direct and (bool(self._bounds) or not self._once)
+        spool = self._new_spool() if wanted else None
+        with contextlib.closing(self._source.read(self.job, self._n_bytes)) as reader:
+            blocks, upcoming, first = self._checked(reader), list[Block](), 0
+
+            def fetch() -> None:
+                upcoming.extend(itertools.islice(blocks, 1))
+
+            fetch()
+            while upcoming:
+                slab = upcoming.pop()
+                n_blocks = max(1, math.ceil((count_entries(slab) + slab.shape[0]) / block_entries))
+                parts = [(first + row, part) for row, part in split_rows(slab, n_threads * -(-n_blocks // n_threads))]
+                shares: list[Share] = [parts[thread::n_threads] for thread in range(min(n_threads, len(parts)))]
+                if spool is not None:
+                    shares[-1] = itertools.chain(shares[-1], _lazily(partial(spool.add, slab)))
+                # The first share runs on the calling thread, where the caller's cursors and connections belong.
+                yield (
+                    [_lazily(fetch), *shares] if self.job.n_threads > 1 else [itertools.chain(*shares, _lazily(fetch))]
+                )
+                first += slab.shape[0]
+        self._spool = spool
+
+    def _rounds(self, n_threads: int, block_entries: float) -> Generator[Sequence[Share], None, None]:
+        if self._spool is None and self._is_direct and self._bounds:
+            self._n_direct_passes += 1
+            if self._n_direct_passes == _PASSES_BEFORE_COPYING:
+                self._copy_to_spool()
+        if self._spool is not None or (self._is_direct and self._bounds):
+            return self._parallel_round(n_threads, block_entries)
+        return self._reading_rounds(n_threads, block_entries)
+
+    def slabs(self) -> Generator[Block, None, None]:
+        with contextlib.closing(self._rounds(1, math.inf)) as rounds:
+            for shares in rounds:
+                for _, block in itertools.chain(*reversed(shares)):
+                    yield block
+
+    def map(self, function: Callable[..., object], n_columns: int, dtype: Any, **options: Any) -> Any:
+        if isinstance(out := options.get("out"), np.ndarray) and self._source.overlaps(out):
+            raise ValueError("out shares memory with the input, which is only read. Pass a separate array.")
+        self._once = True  # a job that starts with a map is a transform, which has no second pass
+        return super().map(function, n_columns, dtype, **options)
+
+
+def _resumed(head: list[Rows], rest: Reader) -> Iterator[Rows]:
+    while head:
+        yield head.pop(0)
+    yield from rest
+
+
+def bind(source: Source, job: Job, check: Callable[..., Block], once: bool = False) -> LocalMatrix:
+    """``source`` as a matrix of this job, whose blocks are ``check(rows, first_row=...)``.
+
+    ``once`` says that a second pass is unlikely. A source that fits in one buffer is simply read.
+    """
+    if isinstance(source, Loaded):
+        return _in_memory(source.content(job).rows, job, check)
+    count, n_bytes = buffers(job)
+    matrix = StreamedMatrix(source, job, n_bytes, check, once)
+    with contextlib.ExitStack() as held:
+        held.enter_context(job.holding(count * n_bytes, "Reading the source"))
+        if not source.is_measured or source.n_entries * source.form.entry_bytes + 8 * source.n_rows <= n_bytes:
+            with contextlib.closing(source.read(job, n_bytes)) as reader:
+                head = list(itertools.islice(reader, 2))
+                if len(head) < 2:
+                    held.close()
+                    return _in_memory(head[0] if head else source.form.empty(), job, check)
+                matrix.spool_all(_resumed(head, reader))
+        job.enter_context(held.pop_all())
+    matrix.describe()
+    return matrix
+
+
+def _in_memory(rows: Rows, job: Job, check: Callable[..., Block]) -> InMemory:
+    job.hold(size_in_bytes(rows), "Holding the source")
+    return InMemory(check(rows, first_row=0), job)
