@@ -1,0 +1,1 @@
+"""Random projection: the matrix R, made on the fly, and its products."""

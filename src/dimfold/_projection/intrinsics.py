@@ -1,0 +1,54 @@
+"""Low-level operations that only the projection kernels need."""
+
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import intrinsic
+from numba.np.arrayobj import populate_array
+
+from dimfold._kernels.simd import ALIGNMENT, Vector
+
+
+@intrinsic(prefer_literal=True)
+def stack_array(_: Any, length: Any, dtype: Any) -> Any:
+    """An aligned array of constant length on the calling kernel's stack. It holds rubbish."""
+    result = types.Array(dtype.dtype, 1, "C")
+
+    def emit(context: Any, builder: Any, *_: Any) -> Any:
+        data = cgutils.alloca_once(builder, context.get_data_type(result.dtype), length.literal_value)
+        data.align = ALIGNMENT
+        size, step = (context.get_constant(types.intp, n) for n in (length.literal_value, result.dtype.bitwidth // 8))
+        array = context.make_array(result)(context, builder)
+        return populate_array(array, data, [size], [step], step, meminfo=None)._getvalue()
+
+    return result(length, dtype), emit
+
+
+@intrinsic
+def lowest_bit(_: Any, bits: Any) -> Any:
+    """The position of the lowest bit that is set."""
+    return bits(bits), lambda context, builder, _, values: builder.cttz(values[0], cgutils.true_bit)
+
+
+@intrinsic
+def interleave(_: Any, even: Any, odd: Any) -> Any:
+    """The lanes of two vectors, in turn."""
+    order = [lane + side * even.count for lane in range(even.count) for side in (0, 1)]
+    mask = ir.Constant(ir.VectorType(cgutils.int32_t, len(order)), order)
+    result = Vector(even.dtype, len(order))
+    return result(even, odd), lambda context, builder, _, values: builder.shuffle_vector(*values, mask)
+
+
+@intrinsic
+def with_sign_flips(_: Any, values: Any, words: Any) -> Any:
+    """``values``, negated in each lane where the 32-bit word has its top bit set."""
+
+    def emit(context: Any, builder: Any, _: Any, operands: Any) -> Any:
+        floats, flips = operands
+        if values.dtype == types.float64:  # widening the words would cost more than choosing
+            return builder.select(builder.icmp_signed("<", flips, flips.type(None)), builder.fneg(floats), floats)
+        flips = builder.and_(flips, flips.type([1 << 31] * words.count))
+        return builder.bitcast(builder.xor(builder.bitcast(floats, flips.type), flips), floats.type)
+
+    return values(values, words), emit
