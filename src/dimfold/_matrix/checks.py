@@ -52,7 +52,7 @@ def dense_numbers(X: Any, name: str = "X", allow_complex: bool = False) -> np.nd
         raise TypeError(f"{name} must be a matrix, not a path or text. Open a file with dimfold.open_matrix(path).")
     if isinstance(X, np.ma.MaskedArray) and np.ma.is_masked(X):
         X = X.astype(result_dtype(X.dtype)).filled(np.nan)
-    if _is_pandas_frame(X) and not all(isinstance(dtype, np.dtype) for dtype in X.dtypes):
+    if is_pandas_frame(X) and not all(isinstance(dtype, np.dtype) for dtype in X.dtypes):
         X = X.astype(object).where(X.notna(), np.nan)
     array = np.asarray(X)
     if array.dtype == object:
@@ -66,13 +66,13 @@ def dense_numbers(X: Any, name: str = "X", allow_complex: bool = False) -> np.nd
     return read_only(array if array.flags.aligned else array.copy())
 
 
-def _is_pandas_frame(X: Any) -> bool:
+def is_pandas_frame(X: Any) -> bool:
     return "pandas" in sys.modules and isinstance(X, sys.modules["pandas"].DataFrame)
 
 
 def unwrap_sparse_frame(X: Any) -> Any:
     """A DataFrame of sparse columns that omit zeros as a sparse matrix; anything else as it is."""
-    if _is_pandas_frame(X) and X.shape[1] and all(getattr(dtype, "fill_value", None) == 0 for dtype in X.dtypes):
+    if is_pandas_frame(X) and X.shape[1] and all(getattr(dtype, "fill_value", None) == 0 for dtype in X.dtypes):
         return X.sparse.to_coo()
     return X
 
@@ -93,7 +93,7 @@ def _check_pointers(X: Any, n_major: int, name: str) -> None:
         _broken(name, f"indptr ends at {indptr[-1]}, past the end of indices or data")
 
 
-def _check_range(indices: np.ndarray, limit: int, axis: str, name: str) -> None:
+def check_range(indices: np.ndarray, limit: int, axis: str, name: str) -> None:
     if len(indices) and not 0 <= (low := indices.min()) <= (high := indices.max()) < limit:
         _broken(name, f"it has the {axis} index {low if low < 0 else high}, outside 0 to {limit - 1}")
 
@@ -105,15 +105,15 @@ def check_structure(X: Any, name: str = "X") -> None:
         _check_pointers(X, n_rows, name)
     elif X.format == "csc":
         _check_pointers(X, n_columns, name)
-        _check_range(X.indices[: X.indptr[-1]], n_rows, "row", name)
+        check_range(X.indices[: X.indptr[-1]], n_rows, "row", name)
     elif X.format == "bsr":
         _check_pointers(X, n_rows // X.blocksize[0], name)
-        _check_range(X.indices[: X.indptr[-1]], n_columns // X.blocksize[1], "block column", name)
+        check_range(X.indices[: X.indptr[-1]], n_columns // X.blocksize[1], "block column", name)
     elif X.format == "coo":
         if not len(X.row) == len(X.col) == len(X.data):
             _broken(name, "row, col and data differ in length")
-        _check_range(X.row, n_rows, "row", name)
-        _check_range(X.col, n_columns, "column", name)
+        check_range(X.row, n_rows, "row", name)
+        check_range(X.col, n_columns, "column", name)
 
 
 def sparse_rows(X: Any, name: str = "X", allow_complex: bool = False) -> SparseBlock:
@@ -135,7 +135,7 @@ def sparse_rows(X: Any, name: str = "X", allow_complex: bool = False) -> SparseB
 
 
 @kernel
-def _scan_indices(indptr: np.ndarray, indices: np.ndarray) -> tuple[int, int, int]:
+def scan_indices(indptr: np.ndarray, indices: np.ndarray) -> tuple[int, int, int]:
     """The least and the greatest index, and how often an index fails to exceed the one before it in its row."""
     first, end = np.uintp(indptr[0]), np.uintp(indptr[-1])
     low = high = indices[first]
@@ -166,7 +166,7 @@ def _all_finite(values: np.ndarray) -> bool:
     return bool(np.isfinite(values).all())
 
 
-def _refuse_value(value: Any, row: int, column: int, name: str) -> NoReturn:
+def refuse_value(value: Any, row: int, column: int, name: str) -> NoReturn:
     found, advice = ("NaN", _NAN_ADVICE) if np.isnan(value) else ("infinity", "Replace it with a finite number.")
     raise ValueError(f"{name} contains {found} at row {row}, column {column}. {advice}")
 
@@ -179,13 +179,13 @@ def _check_entries(block: SparseBlock, job: Job, name: str, first_row: int) -> b
         offset, part = parts[number]
         if not count_entries(part):
             return True
-        low, high, n_falls = _scan_indices(part.indptr, part.indices)
+        low, high, n_falls = scan_indices(part.indptr, part.indices)
         if low < 0 or high >= part.shape[1]:
-            _check_range(part.indices[part.entries], part.shape[1], "column", name)
+            check_range(part.indices[part.entries], part.shape[1], "column", name)
         if not _all_finite(part.data[part.entries]):
             entry = part.entries.start + np.isfinite(part.data[part.entries]).argmin()
             row = np.searchsorted(part.indptr, entry, side="right") - 1
-            _refuse_value(part.data[entry], first_row + offset + int(row), part.indices[entry], name)
+            refuse_value(part.data[entry], first_row + offset + int(row), part.indices[entry], name)
         return not n_falls
 
     return all(run_parallel(check, len(parts)))
@@ -201,7 +201,7 @@ def _check_dense_values(array: np.ndarray, job: Job, name: str, first_row: int) 
             if not _all_finite(part):
                 major, minor = np.argwhere(~np.isfinite(part))[0]
                 row, column = (minor, offset + major) if by_columns else (offset + major, minor)
-                _refuse_value(part[major, minor], first_row + row, column, name)
+                refuse_value(part[major, minor], first_row + row, column, name)
 
     run_parallel(check, n_threads)
 
