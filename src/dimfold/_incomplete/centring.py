@@ -1,0 +1,155 @@
+"""The observations as the solvers see them: sparse, less their column's mean, at most 1 in size, in no empty column."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dimfold._incomplete.observed import BLOCK_ENTRIES, flattened
+from dimfold._kernels.jit import kernel, read_only
+from dimfold._matrix.blocks import Block, SparseBlock
+from dimfold._matrix.prepared import Prepared
+from dimfold._matrix.seam import InMemory, Matrix
+from dimfold._matrix.statistics import column_moments
+
+
+class Frame(NamedTuple):
+    """An entry x of column j becomes ``(x - means[j]) * unit`` in column ``places[j]``, or is dropped if that is -1."""
+
+    means: np.ndarray
+    unit: float
+    places: np.ndarray
+
+
+class Observations(NamedTuple):
+    """A centred matrix. The arrays have one number for each of its columns."""
+
+    matrix: Matrix
+    frame: Frame
+    n_rows: int
+    """That hold an observation. The others play no part."""
+    counts: np.ndarray
+    squares: np.ndarray
+    """Sums of squares."""
+    levels: np.ndarray
+    """The means that were subtracted, in the matrix's unit and from a common origin."""
+
+    @property
+    def variance(self) -> float:
+        return float(self.squares.sum() / self.counts.sum())
+
+
+@kernel
+def _measure(indptr: np.ndarray, indices: Any, values: np.ndarray, sums: np.ndarray, row_counts: np.ndarray) -> None:
+    """Each column has four ``sums``: its count, its total, its greatest value and minus its least."""
+    for row in range(len(indptr) - 1):
+        first, count = np.uintp(indptr[row]), 0
+        for entry in range(first, np.uintp(indptr[row + 1])):
+            value = np.float64(values[entry])
+            if value == value:
+                column = entry - first if indices is None else np.uintp(indices[entry])
+                sums[column, 0] += 1
+                sums[column, 1] += value
+                sums[column, 2] = max(sums[column, 2], value)
+                sums[column, 3] = max(sums[column, 3], -value)
+                count += 1
+        row_counts[row] = count
+
+
+@kernel
+def _centre(
+    indptr: np.ndarray, indices: Any, values: np.ndarray, frame: Any, starts: np.ndarray, columns: Any, out: np.ndarray
+) -> None:
+    """Write the known entries to ``columns`` (unless it is None) and ``out`` from ``starts[0]`` on.
+
+    ``indptr`` is overwritten with where each row has gone.
+    """
+    means, unit, places = frame
+    at = np.uintp(starts[0])
+    for row in range(len(indptr) - 1):
+        first, end = np.uintp(indptr[row]), np.uintp(indptr[row + 1])
+        indptr[row] = at
+        for entry in range(first, end):
+            if values[entry] == values[entry]:
+                column = entry - first if indices is None else np.uintp(indices[entry])
+                if places[column] >= 0:
+                    out[at] = (values[entry] - means[column]) * unit
+                    if columns is not None:
+                        columns[at] = places[column]
+                    at += np.uintp(1)
+    indptr[len(indptr) - 1] = at
+
+
+def _for_kernel(frame: Frame) -> tuple[np.ndarray, float, np.ndarray]:
+    return read_only(frame.means), float(frame.unit), read_only(frame.places)
+
+
+def centred_block(frame: Frame, n_columns: int, dtype: Any, block: Block) -> SparseBlock:
+    indptr, indices, values = flattened(block)
+    columns, out = np.empty(len(values), np.int32), np.empty(len(values), dtype)
+    _centre(indptr, indices, values, _for_kernel(frame), np.zeros(1, np.int64), columns, out)
+    return SparseBlock.of(indptr.astype(np.int32), columns, out, n_columns)
+
+
+def _no_sums(n_columns: int) -> np.ndarray:
+    return np.tile([0, 0, -np.inf, -np.inf], (n_columns, 1))
+
+
+def _merge_sums(sums: np.ndarray, more: np.ndarray) -> np.ndarray:
+    sums[:, :2] += more[:, :2]
+    np.maximum(sums[:, 2:], more[:, 2:], out=sums[:, 2:])
+    return sums
+
+
+def _centred_matrix(raw: Matrix, frame: Frame, n_columns: int, indptr: np.ndarray) -> Matrix:
+    """A copy if ``raw`` is in memory and there is ample room; otherwise each block is centred as it is read."""
+    n_entries = int(indptr[-1])
+    block = raw.block if isinstance(raw, InMemory) else None
+    same_places = isinstance(block, SparseBlock) and (raw.n_entries, raw.shape[1]) == (n_entries, n_columns)
+    shared = block.indices if same_places and isinstance(block, SparseBlock) and block.indices.itemsize == 4 else None
+    n_bytes = n_entries * (raw.dtype.itemsize + 4 * (shared is None))
+    if block is None or not raw.job.fits(2 * n_bytes):
+        matrix = Prepared(raw, partial(centred_block, frame, n_columns, raw.dtype), n_columns)  # type: ignore[arg-type]
+        matrix.is_sparse, matrix.n_entries = True, n_entries
+        return matrix
+
+    raw.job.hold(n_bytes, "Centring the observations")
+    columns, values = np.empty(n_entries, np.int32) if shared is None else None, np.empty(n_entries, raw.dtype)
+
+    def centre(_: object, rows: Block, __: int, starts: np.ndarray) -> None:
+        _centre(*flattened(rows), _for_kernel(frame), starts, columns, values)
+
+    raw.reduce(centre, int, sides=(indptr,), max_entries=BLOCK_ENTRIES)
+    indptr = indptr.astype(np.int32 if n_entries < 2**31 else np.int64)
+    return InMemory(SparseBlock.of(indptr, shared if columns is None else columns, values, n_columns), raw.job)  # type: ignore[arg-type]
+
+
+def centred(raw: Matrix) -> Observations:
+    n_rows, n_columns = raw.shape
+    raw.job.hold(12 * n_rows + 80 * n_columns, f"Measuring a {n_rows:,} x {n_columns:,} matrix")
+    indptr = np.zeros(n_rows + 1, np.int64)
+    with np.errstate(over="ignore", invalid="ignore"):
+        sums = raw.reduce(
+            lambda sums, block, _, row_counts: _measure(*flattened(block), sums, row_counts),
+            partial(_no_sums, n_columns),
+            _merge_sums,
+            sides=(indptr[1:],),
+            memory=32 * n_columns,
+            max_entries=BLOCK_ENTRIES,
+        )
+        used = np.flatnonzero(sums[:, 0])
+        counts, totals, greatest, minus_least = sums[used].T
+        widest = np.max(greatest + minus_least, initial=0)
+        if not len(used):
+            raise ValueError("X has no observed entries: all are NaN, or none is stored. There is nothing to fit.")
+        if not (np.isfinite(widest) and np.isfinite(totals).all()):
+            raise ValueError("The sum of a column overflows float64. Divide the matrix by a large constant first.")
+        means, places = np.zeros(n_columns), np.full(n_columns, -1, np.int32)
+        means[used] = np.clip(totals / counts, -minus_least, greatest)  # exact for a constant column
+        places[used] = np.arange(len(used))
+        frame = Frame(means, 1 / max(float(widest), 1e-300) if widest else 1.0, places)
+        levels = np.clip((means[used] - np.median(means[used])) * frame.unit, -1e15, 1e15)
+
+    n_used_rows = np.count_nonzero(indptr)
+    matrix = _centred_matrix(raw, frame, len(used), np.cumsum(indptr, out=indptr))
+    return Observations(matrix, frame, int(n_used_rows), counts, column_moments(matrix).spread ** 2, levels)
