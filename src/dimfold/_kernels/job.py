@@ -24,10 +24,12 @@ class Job(contextlib.ExitStack):
     def __init__(self, n_threads: Any = None, max_memory: Any = None, progress: Any = False) -> None:
         super().__init__()
         self._n_threads = None if n_threads is None else check_integer("n_threads", n_threads)
-        self._max_memory = None if max_memory is None else parse_size(max_memory)
+        self.given_memory = None if max_memory is None else parse_size(max_memory)
         self._shows_progress = check_flag("progress", progress)
         self._bar: Any = None
         self._held = 0
+        # Of what is held, buffers that would grow with max_memory: their bytes, and their share of it.
+        self.reserved, self.reserved_share = 0, 0.0
         self._holds_blas = False
 
     @functools.cached_property
@@ -47,11 +49,11 @@ class Job(contextlib.ExitStack):
 
     @functools.cached_property
     def max_memory(self) -> int:
-        return self._max_memory or max(available_memory() // 2, _ALWAYS_AVAILABLE)
+        return self.given_memory or max(available_memory() // 2, _ALWAYS_AVAILABLE)
 
     def room(self, wanted: float = math.inf) -> int:
         """The bytes of ``max_memory`` that nothing holds, but at most ``wanted``."""
-        if self._max_memory is None and self._held + wanted <= _ALWAYS_AVAILABLE:
+        if self.given_memory is None and self._held + wanted <= _ALWAYS_AVAILABLE:
             return int(wanted)
         return int(min(wanted, self.max_memory - self._held))
 
@@ -61,9 +63,11 @@ class Job(contextlib.ExitStack):
     def require(self, n_bytes: float, purpose: str) -> None:
         """Raise ``MemoryError`` unless ``n_bytes`` more fit. ``purpose`` is the subject of the message."""
         if not self.fits(n_bytes):
-            origin = "" if self._max_memory else ", half of the memory that is free"
+            origin = "" if self.given_memory else ", half of the memory that is free"
+            needed = self._held + n_bytes
+            needed = max(needed, (needed - self.reserved) / (1 - self.reserved_share))
             raise MemoryError(
-                f"{purpose} needs max_memory of at least {format_size(self._held + n_bytes)}, "
+                f"{purpose} needs max_memory of at least {format_size(needed)}, "
                 f"but it is {format_size(self.max_memory)}{origin}."
             )
 
@@ -81,14 +85,17 @@ class Job(contextlib.ExitStack):
         """Count ``n_bytes`` of working arrays against ``max_memory`` until the job ends."""
         self.enter_context(self.holding(n_bytes, purpose))
 
-    def new_result(self, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-        """``np.empty`` for a result, which ``max_memory`` does not bound but the machine does."""
+    def check_result(self, shape: tuple[int, ...], dtype: Any) -> None:
+        """Refuse a result that cannot fit. ``max_memory`` does not bound it, but the machine does."""
         n_bytes = math.prod(shape) * np.dtype(dtype).itemsize
         if n_bytes > _ALWAYS_AVAILABLE and n_bytes > (available := available_memory()):
             raise MemoryError(
                 f"The result, of shape {shape}, needs {format_size(n_bytes)}, but only {format_size(available)} is "
                 "free. Ask for less at a time, or pass a memory map where the method takes out=."
             )
+
+    def new_result(self, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+        self.check_result(shape, dtype)
         return np.empty(shape, dtype)
 
     def _progress_bar(self) -> Any:

@@ -1,4 +1,4 @@
-"""Views of a matrix whose blocks are changed on their way to a function: columns shifted, or dropped."""
+"""Views of a matrix whose blocks are changed on their way to a function: columns shifted, weighted or dropped."""
 
 import operator
 from collections.abc import Callable
@@ -18,7 +18,7 @@ def _call_prepared(prepare: Callable[[Block], Block], function: Any, target: Any
     function(target, prepare(block), *rest)
 
 
-class _Prepared(Matrix):
+class Prepared(Matrix):
     def __init__(self, inner: Matrix, prepare: Callable[[Block], Block], n_columns: int) -> None:
         self._inner, self._prepare = inner, prepare
         self.job, self.dtype, self.is_sparse, self.n_entries = inner.job, inner.dtype, inner.is_sparse, inner.n_entries
@@ -52,19 +52,30 @@ def _subtract(offsets: np.ndarray, block: Block) -> Block:
     columns = np.flatnonzero(offsets)
     shifts = offsets.take(indices)
     every_row = np.tile(columns, n_rows)
-    if np.array_equal(indices[shifts != 0], every_row) and (np.diff(indptr) >= len(columns)).all():
-        hits = np.flatnonzero(shifts).reshape(n_rows, -1)
-        if (hits[:, 0] >= indptr[:-1]).all() and (hits[:, -1] < indptr[1:]).all():
-            return SparseBlock.of(indptr, indices, data - shifts, n_columns)
-    # Some row lacks one of those columns, so its entries must be made.
     row_starts = np.arange(n_rows + 1) * len(columns)
+    hits = np.flatnonzero(shifts)
+    if np.array_equal(indices[hits], every_row) and np.array_equal(hits.searchsorted(indptr), row_starts):
+        return SparseBlock.of(indptr, indices, data - shifts, n_columns)
+    # Some row lacks one of those columns, so its entries must be made.
     shifted = block.tocsr() - scipy.sparse.csr_array((offsets[every_row], every_row, row_starts), shape=block.shape)
     return SparseBlock.of(shifted.indptr, shifted.indices, shifted.data, n_columns)
 
 
 def with_offsets(matrix: Matrix, offsets: np.ndarray) -> Matrix:
     """``matrix`` with ``offsets`` subtracted from each row. For sparse rows, only full columns should have one."""
-    return _Prepared(matrix, partial(_subtract, offsets), matrix.shape[1]) if offsets.any() else matrix
+    return Prepared(matrix, partial(_subtract, offsets), matrix.shape[1]) if offsets.any() else matrix
+
+
+def _weigh(weights: np.ndarray, block: Block) -> Block:
+    if not isinstance(block, SparseBlock):
+        return block * weights
+    indptr, indices, data, shape = block.trimmed()
+    return SparseBlock.of(indptr, indices, data * weights.take(indices), shape[1])
+
+
+def with_weights(matrix: Matrix, weights: np.ndarray) -> Matrix:
+    """``matrix @ diag(weights)``."""
+    return Prepared(matrix, partial(_weigh, weights), matrix.shape[1])
 
 
 def _renumber(new_numbers: np.ndarray, n_columns: int, block: Block) -> Block:
@@ -86,4 +97,4 @@ def without_empty_columns(matrix: Matrix, used: np.ndarray) -> Matrix:
         if matrix.job.fits(4 * n_bytes):
             matrix.job.hold(n_bytes, "Renumbering the columns")
             return InMemory(renumber(block), matrix.job)
-    return _Prepared(matrix, renumber, n_used)
+    return Prepared(matrix, renumber, n_used)

@@ -114,7 +114,7 @@ def column_stats(
     Sparse input stays sparse, and sums are kept in float64 whatever its type.
     """
     with Job(n_threads, max_memory, progress) as job:
-        matrix = as_matrix(X, job)
+        matrix = as_matrix(X, job, once=True)
         mean, spread, count = column_moments(matrix)
     with np.errstate(over="ignore"):
         variance = (spread / np.sqrt(max(1, matrix.shape[0] - 1))) ** 2

@@ -20,10 +20,10 @@ def entry_cost(matrix: Matrix, width: int) -> float:
 
 
 def multiply(
-    matrix: Matrix, V: np.ndarray, bias: np.ndarray, weights: Any = None, dtype: Any = None, out: Any = None
+    matrix: Matrix, V: np.ndarray, bias: np.ndarray, weights: Any = None, factors: Any = None, dtype: Any = None, out: Any = None
 ) -> Any:
-    """``X @ diag(weights) @ V + bias``, with no copy of a C-contiguous ``V``. It is lazy for a Dask matrix."""
-    function = partial(products.multiply, np.ascontiguousarray(V), bias, weights)
+    """``(X * weights @ V + bias) * factors``, with no copy of a C-contiguous ``V``. It is lazy for a Dask matrix."""
+    function = partial(products.multiply, np.ascontiguousarray(V), bias, weights, factors)
     width = V.shape[1]
     return matrix.map(function, width, dtype or V.dtype, out=out, cost=entry_cost(matrix, width))
 
@@ -31,6 +31,7 @@ def multiply(
 class MatrixOperator(Operator):
     def __init__(self, matrix: Matrix, dtype: Any = np.float64) -> None:
         self.matrix, self.job, self.shape = matrix, matrix.job, matrix.shape
+        self.result_dtype = matrix.dtype
         self.dtype = np.promote_types(matrix.dtype, dtype)
 
     def cost(self, width: int) -> float:

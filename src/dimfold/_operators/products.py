@@ -85,15 +85,18 @@ def padded_width(n_vectors: int, dtype: np.dtype) -> int:
     return -(-n_vectors // step) * step
 
 
-def multiply(V: np.ndarray, bias: np.ndarray, weights: Any, out: np.ndarray, block: Block, _: int) -> None:
-    """``out = block @ diag(weights) @ V + bias``, where ``weights`` may be None."""
+def multiply(V: np.ndarray, bias: np.ndarray, weights: Any, factors: Any, out: np.ndarray, block: Block, _: int) -> None:
+    """``out = (block * weights @ V + bias) * factors``, where ``weights`` and ``factors`` may be None."""
     if isinstance(block, SparseBlock):
         V = read_only(_as_reals(V))
-        _csr_multiply(*block[:3], weights, V, _as_reals(bias), _as_reals(out), _lanes_for(V.shape[1]))
+        weights, bias = None if weights is None else read_only(weights), read_only(_as_reals(bias))
+        _csr_multiply(*block[:3], weights, V, bias, _as_reals(out), _lanes_for(V.shape[1]))
     else:
-        np.matmul(block if weights is None else block * weights.astype(block.real.dtype), V, out=out)
+        np.matmul(block if weights is None else block * weights.astype(block.dtype), V, out=out)
         if bias.any():
             out += bias.astype(out.dtype)
+    if factors is not None:
+        out *= factors
 
 
 def add_adjoint(W: np.ndarray, block: Block, _: int, U: np.ndarray) -> None:

@@ -1,10 +1,13 @@
 """A matrix, centred and scaled implicitly and without loss of accuracy: the operator that PCA decomposes."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
+from dimfold._matrix.blocks import result_dtype
 from dimfold._matrix.prepared import with_offsets
 from dimfold._matrix.seam import Matrix
 from dimfold._matrix.statistics import Moments
@@ -35,6 +38,38 @@ def standard_deviations(moments: Moments, n_rows: int) -> np.ndarray:
     return np.where(moments.spread > 0, moments.spread / math.sqrt(max(1, n_rows - 1)), 1.0)
 
 
+def column_vector(name: str, value: Any, n_columns: int, allow_complex: bool = False) -> np.ndarray:
+    """Check an argument that has a number for each column."""
+    vector = np.asarray(value)
+    if vector.dtype.kind not in ("biufc" if allow_complex else "biuf"):
+        raise TypeError(f"{name} must be a vector of {'' if allow_complex else 'real '}numbers, not {value!r:.60}.")
+    if vector.shape not in ((n_columns,), (1, n_columns), (n_columns, 1)):
+        raise ValueError(f"{name} must have one entry for each of the {n_columns} columns, not shape {vector.shape}.")
+    if not np.isfinite(vector).all():
+        raise ValueError(f"{name} has NaN or infinity at position {np.isfinite(vector).argmin()}.")
+    return vector.ravel().astype(np.promote_types(result_dtype(vector.dtype), np.float64))
+
+
+def resolve_center_and_scale(
+    moments: Moments | None, shape: tuple[int, int], center: Any, scale: Any
+) -> tuple[np.ndarray | None, np.ndarray | None]:
+    """The vectors that ``center`` and ``scale`` stand for. True takes them from ``moments``."""
+
+    def resolve(name: str, value: Any, measure: Callable[[Moments], np.ndarray]) -> np.ndarray | None:
+        if value is None or isinstance(value, bool | np.bool_):
+            if value and moments is None:
+                raise ValueError(f"{name}=True needs the entries of the matrix. With an operator, pass a vector.")
+            return measure(moments) if value and moments is not None else None
+        return column_vector(name, value, shape[1], allow_complex=name == "center")
+
+    center = resolve("center", center, lambda moments: moments.mean)
+    scale = resolve("scale", scale, lambda moments: standard_deviations(moments, shape[0]))
+    if scale is not None and not (is_usable := scale > 1e-307).all():
+        column = is_usable.argmin()
+        raise ValueError(f"scale must be positive, but it is {scale[column]} for column {column}. Use 1 to leave it.")
+    return center, scale
+
+
 @dataclass(frozen=True)
 class Standardisation:
     """How ``A = unit * (X - center) / scale`` is applied: as ``((X - offsets) - center) * weights``.
@@ -49,6 +84,8 @@ class Standardisation:
     weights: np.ndarray | None
     """Zero for a column of A that is all zeros, so that it adds no rounding noise."""
     unit: float
+    stored_mean: np.ndarray
+    """The column means of ``X - offsets``."""
     column_norms: np.ndarray
     """Of A."""
     uncentred_norm: float
@@ -79,7 +116,8 @@ class Standardisation:
         unit = unit_for(safe_norm(norms))
         if unit != 1:
             weights = np.full(len(norms), unit) if weights is None else weights * unit
-        return cls(offsets, center, weights, unit, norms * unit, safe_norm(uncentred) * unit)
+        stored_mean = moments.mean if offsets is None else moments.mean - offsets
+        return cls(offsets, center, weights, unit, stored_mean, norms * unit, safe_norm(uncentred) * unit)
 
     def stored(self, matrix: Matrix) -> Matrix:
         """``X - offsets``."""

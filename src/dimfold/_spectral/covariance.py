@@ -1,0 +1,144 @@
+"""A'A as a dense matrix, accumulated in one pass over the rows."""
+
+import math
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from dimfold._arguments import check_flag
+from dimfold._kernels.jit import kernel
+from dimfold._kernels.job import Job
+from dimfold._matrix.blocks import Block, SparseBlock
+from dimfold._matrix.inputs import as_matrix
+from dimfold._matrix.prepared import with_weights
+from dimfold._matrix.seam import Matrix
+from dimfold._matrix.statistics import column_moments
+from dimfold._operators.standardised import Standardisation, standard_deviations
+
+# In A'A the loss from implicit centring is squared, so it is allowed for smaller centres than in a product.
+LARGEST_IMPLICIT_CENTRE = 30.0
+
+
+@kernel
+def _add_outer_products(indptr: np.ndarray, indices: np.ndarray, data: np.ndarray, G: np.ndarray) -> None:
+    """Each pair of entries in a row is added once, on one side of the diagonal, which gets half its due."""
+    for row in range(len(indptr) - 1):
+        end = np.uintp(indptr[row + 1])
+        for entry in range(np.uintp(indptr[row]), end):
+            value, target = np.float64(data[entry]), G[np.uintp(indices[entry])]
+            target[np.uintp(indices[entry])] += value * value
+            for other in range(entry + np.uintp(1), end):
+                target[np.uintp(indices[other])] += 2 * value * data[other]
+
+
+@kernel
+def _spread_rows(indptr: np.ndarray, indices: np.ndarray, data: np.ndarray, tile: np.ndarray) -> None:
+    for row in range(len(tile)):
+        target = tile[row]
+        for column in range(len(target)):
+            target[column] = 0
+        for entry in range(np.uintp(indptr[row]), np.uintp(indptr[row + 1])):
+            target[np.uintp(indices[entry])] += data[entry]
+
+
+def _tile_rows(n_columns: int) -> int:
+    """Narrow tiles stay in the cache. Wide ones must be tall, to pay for adding their N x N product."""
+    return max(65_536 // n_columns, min(n_columns, 1024))
+
+
+def _row_costs(n_columns: int, row_length: float) -> tuple[float, float]:
+    """Nanoseconds for a row, by outer products and by BLAS."""
+    per_pair = 0.4 if n_columns <= 350 else 0.8 if n_columns <= 1500 else 1.6
+    return row_length * (per_pair * row_length / 2 + 4), n_columns * (0.012 * n_columns + 0.3)
+
+
+def _add_block(G: np.ndarray, block: Block, _: int) -> None:
+    """Add a matrix whose symmetric part is ``block' @ block``."""
+    if not isinstance(block, SparseBlock):
+        rows = block.astype(np.float64, copy=False)
+        G += rows.T @ rows
+        return
+    n_rows, n_columns = block.shape
+    lengths = np.diff(block.indptr).astype(np.float64)
+    by_pairs, by_blas = _row_costs(n_columns, math.sqrt(lengths @ lengths / max(1, n_rows)))
+    if by_pairs <= by_blas:
+        _add_outer_products(block.indptr, block.indices, block.data, G)
+        return
+    buffer = np.empty((min(n_rows, _tile_rows(n_columns)), n_columns))
+    for first in range(0, n_rows, len(buffer)):
+        tile = buffer[: n_rows - first]
+        _spread_rows(block.indptr[first:], block.indices, block.data, tile)
+        G += tile.T @ tile
+
+
+def gram_matrix_cost(matrix: Matrix) -> float:
+    """Rough nanoseconds on one thread."""
+    n_rows, n_columns = matrix.shape
+    row_cost = min(_row_costs(n_columns, matrix.n_entries / n_rows))
+    return n_rows * row_cost + matrix.n_entries * matrix.read_cost + 6 * n_columns**2
+
+
+def gram_matrix_memory(matrix: Matrix) -> int:
+    """Bytes for each thread."""
+    n_rows, n_columns = matrix.shape
+    return 8 * n_columns * (2 * n_columns + 2 * min(n_rows, _tile_rows(n_columns)))
+
+
+def gram_matrix(matrix: Matrix, standardisation: Standardisation) -> np.ndarray:
+    """A'A for a real, standardised matrix A."""
+    (n_rows, n), job = matrix.shape, matrix.job
+    job.use_blas()
+    job.require(gram_matrix_memory(matrix), f"The covariance of {n:,} columns")
+    stored, center, weights = standardisation.stored(matrix), standardisation.center, standardisation.weights
+    mean = standardisation.stored_mean
+    if weights is not None and ((weights > 1e100) | ((0 < weights) & (weights < 1e-100))).any():
+        # The products of the raw entries would overflow or underflow.
+        stored, mean, center = with_weights(stored, weights), mean * weights, None if center is None else center * weights
+        weights = None
+    G = stored.reduce(
+        _add_block,
+        partial(np.zeros, (n, n)),
+        cost=gram_matrix_cost(matrix) / max(1, matrix.n_entries),
+        memory=gram_matrix_memory(matrix),
+        max_entries=None if matrix.is_sparse else n * _tile_rows(n),
+    )
+    if center is not None:
+        G -= np.outer(n_rows * (2 * mean - center), center)
+    if weights is not None:
+        G[weights == 0] = G[:, weights == 0] = 0  # a constant column may have overflowed
+        G *= weights
+        G *= weights[:, None]
+    G += G.T
+    G /= 2
+    return G
+
+
+def covariance(
+    X: Any,
+    *,
+    correlation: bool = False,
+    n_threads: int | None = None,
+    max_memory: int | str | None = None,
+    progress: bool = False,
+) -> np.ndarray:
+    """The dense N x N covariance of the columns of ``X``, with divisor M - 1. Sparse input stays sparse.
+
+    With ``correlation=True`` each column is first divided by its standard deviation. The row and the column of a
+    constant feature are zeros either way.
+    """
+    check_flag("correlation", correlation)
+    with Job(n_threads, max_memory, progress) as job, np.errstate(over="ignore"):
+        matrix = as_matrix(X, job, min_rows=2)
+        n_rows, n = matrix.shape
+        job.require(gram_matrix_memory(matrix), f"The covariance of {n:,} columns")
+        moments = column_moments(matrix)
+        deviations = standard_deviations(moments, n_rows)
+        standardisation = Standardisation.of(moments, n_rows, moments.mean, deviations, LARGEST_IMPLICIT_CENTRE)
+        G = gram_matrix(matrix, standardisation)
+        G /= n_rows - 1
+        np.clip(G, -1, 1, out=G)
+        np.fill_diagonal(G, moments.spread > 0)
+        if not correlation:
+            np.multiply(G, np.outer(deviations, deviations), out=G, where=G != 0)  # 0 times an overflow stays 0
+        return G.astype(matrix.dtype, copy=False)

@@ -1,0 +1,158 @@
+"""The two block Krylov factorisations. Each can step, give its Ritz pairs, and shrink to the best of them.
+
+The first ``n_locked`` vectors of a basis have converged. New vectors are kept orthogonal to them, and that is all:
+the small matrix covers only the ``size`` active vectors after them, and then the pending block.
+"""
+
+import abc
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from dimfold._kernels.job import Job
+from dimfold._kernels.threads import run_interruptibly
+from dimfold._operators.base import Operator
+from dimfold._spectral.basis import Basis
+
+Product: TypeAlias = Callable[[np.ndarray], np.ndarray]
+
+
+def lapack(function: Callable[..., Any], matrix: np.ndarray) -> Any:
+    """``function(matrix)``, out of Ctrl-C's way if it may take long."""
+    return run_interruptibly(lambda: function(matrix)) if len(matrix) > 700 else function(matrix)
+
+
+class Ritz(NamedTuple):
+    """Approximate eigenvalues or singular values of the active part."""
+
+    values: np.ndarray
+    mixtures: tuple[np.ndarray, ...]
+    """For each basis, the coefficients of the Ritz vectors, as columns."""
+    coupling: np.ndarray
+    """The residual of pair i is the pending block times column i of this."""
+
+    def take(self, chosen: Any) -> "Ritz":
+        return Ritz(self.values[chosen], tuple(part[:, chosen] for part in self.mixtures), self.coupling[:, chosen])
+
+
+class Factorisation(abc.ABC):
+    def __init__(self, bases: tuple[Basis, ...], capacity: int) -> None:
+        self.bases, self.capacity = bases, capacity
+        self.locked_values = np.empty(0)
+        self.size = 0
+        self._coupled = 0  # the first active vector that the next product can have a part of
+        self._small = np.zeros((capacity, capacity), np.promote_types(bases[0].dtype, np.float64))
+
+    @property
+    def n_locked(self) -> int:
+        return len(self.locked_values)
+
+    @property
+    def n_pending(self) -> int:
+        """The width of the next step. It is 0 once the basis spans the whole space."""
+        return self.bases[0].count - self.n_locked - self.size
+
+    @property
+    def is_full(self) -> bool:
+        return self.bases[0].count + self.n_pending > self.capacity
+
+    @abc.abstractmethod
+    def step(self) -> None:
+        """Multiply the pending block, which becomes active, and leave a new one."""
+
+    @abc.abstractmethod
+    def ritz(self) -> Ritz: ...
+
+    def _append(self, basis: Basis, columns: np.ndarray, coupled: int) -> np.ndarray:
+        return basis.append(columns, self.n_locked + coupled)[self.n_locked :]
+
+    def begin(self, block: np.ndarray) -> None:
+        """Start a Krylov space from ``block``. Nothing is active or pending."""
+        self.bases[0].append(block)
+
+    def adopt(self, values: np.ndarray, vectors: tuple[np.ndarray, ...]) -> None:
+        """Lock converged pairs from an earlier run, before ``begin``."""
+        self.locked_values = values
+        for basis, columns in zip(self.bases, vectors, strict=True):
+            basis.adopt(columns)
+
+    def compress(self, kept: Ritz) -> None:
+        """The thick restart: keep these Ritz pairs and the pending block."""
+        n_kept = len(kept.values)
+        for basis, mixture in zip(self.bases, kept.mixtures, strict=True):
+            basis.recombine(self.n_locked, mixture, keep_rest=True)
+        self._small[:] = 0
+        self._small[:n_kept, :n_kept] = np.diag(kept.values)
+        self._small[n_kept : n_kept + len(kept.coupling), :n_kept] = kept.coupling
+        self.size, self._coupled = n_kept, 0
+
+    def _whole_mixtures(self, locked: np.ndarray, active: Ritz) -> list[np.ndarray]:
+        """Coefficients over each whole basis: of the locked vectors with these numbers, then of the Ritz vectors."""
+        mixtures = []
+        for part in active.mixtures:
+            mixture = np.zeros((self.n_locked + self.size, len(locked) + part.shape[1]), part.dtype)
+            mixture[locked, np.arange(len(locked))] = 1
+            mixture[self.n_locked :, len(locked) :] = part
+            mixtures.append(mixture)
+        return mixtures
+
+    def lock(self, locked: np.ndarray, active: Ritz) -> None:
+        """Keep only these pairs, all locked. ``begin`` comes next."""
+        for basis, mixture in zip(self.bases, self._whole_mixtures(locked, active), strict=True):
+            basis.recombine(0, mixture, keep_rest=False)
+        self.locked_values = np.concatenate([self.locked_values[locked], active.values])
+        self._small[:] = 0
+        self.size = self._coupled = 0
+
+    def locked_vectors(self) -> tuple[np.ndarray, ...]:
+        return tuple(basis.combinations(np.eye(self.n_locked)) for basis in self.bases)
+
+    def vectors(self, locked: np.ndarray, active: Ritz) -> tuple[np.ndarray, ...]:
+        mixtures = self._whole_mixtures(locked, active)
+        return tuple(basis.combinations(mixture) for basis, mixture in zip(self.bases, mixtures, strict=True))
+
+
+class Lanczos(Factorisation):
+    """``G V = V T + V+ E`` for a Hermitian G. The small matrix is T over E, and only its lower triangle is read."""
+
+    def __init__(
+        self, product: Product, n: int, capacity: int, dtype: Any, job: Job, rng: Any
+    ) -> None:
+        super().__init__((Basis(n, capacity, dtype, job, rng),), capacity)
+        self._product = product
+
+    def step(self) -> None:
+        (basis,) = self.bases
+        first, end = self.size, self.size + self.n_pending
+        coefficients = self._append(basis, self._product(basis.newest), self._coupled)
+        self._small[: len(coefficients), first:end] = coefficients
+        self.size, self._coupled = end, first
+
+    def ritz(self) -> Ritz:
+        size = self.size
+        values, mixture = lapack(np.linalg.eigh, self._small[:size, :size])
+        return Ritz(values, (mixture,), self._small[size : size + self.n_pending, :size] @ mixture)
+
+
+class Bidiagonalisation(Factorisation):
+    """``A V = U B`` and ``A' U = V B' + V+ E`` for a tall A. The small matrix is the triangular B over E."""
+
+    def __init__(self, apply: Product, adjoint: Product, operator: Operator, capacity: int, rng: Any) -> None:
+        lengths = operator.shape[::-1]
+        super().__init__(tuple(Basis(n, capacity, operator.dtype, operator.job, rng) for n in lengths), capacity)
+        self._apply, self._adjoint = apply, adjoint
+
+    def step(self) -> None:
+        right, left = self.bases
+        first, end = self.size, self.size + self.n_pending
+        self._small[first:end] = 0
+        self._small[:end, first:end] = self._append(left, self._apply(right.newest), self._coupled)
+        coupling = self._append(right, self._adjoint(left.newest), first)[end:]
+        self._small[end : end + len(coupling), first:end] = coupling
+        self.size, self._coupled = end, first
+
+    def ritz(self) -> Ritz:
+        size = self.size
+        left, values, right = lapack(np.linalg.svd, self._small[:size, :size])
+        return Ritz(values, (right.conj().T, left), self._small[size : size + self.n_pending, :size] @ left)

@@ -1,0 +1,99 @@
+"""Block width, basis size and precision, chosen by a model of their cost within the memory that the job has.
+
+Costs are nanoseconds on one core of a recent server. Only their ratios matter, and no clock is read, so that a call
+always takes the same path.
+"""
+
+import math
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from dimfold._kernels.job import Job
+from dimfold._spectral.basis import basis_bytes
+
+_PYTHON_PER_STEP = 70_000
+
+
+def eigh_cost(size: int) -> float:
+    return 0.08 * size**3 + 65 * size**2 + 30_000
+
+
+@dataclass(frozen=True)
+class Work:
+    """What a plan needs to know of a problem."""
+
+    lengths: tuple[int, ...]
+    """Of the vectors in each basis, the shortest first."""
+    dtype: np.dtype
+    product_cost: Callable[[int], float]
+    """Of the products of one step, by block width."""
+    product_memory: Callable[[int], int]
+
+
+@dataclass(frozen=True)
+class Plan:
+    width: int
+    widest: int
+    """A probe for more copies of a value may widen the block to this."""
+    capacity: int
+    dtype: np.dtype
+    n_bytes: int
+    """For all but the products."""
+    step_cost: float
+    cost: float
+    """A guess for the whole run."""
+    max_steps: float = math.inf
+
+
+def _plan(work: Work, k: int, width: int, capacity: int, dtype: np.dtype, job: Job) -> Plan:
+    n = work.lengths[0]
+    widest = max(width, min(16, 1 << (max(1, (capacity - k) // 6).bit_length() - 1)))
+    capacity = n + widest if capacity >= n else capacity
+    n_bytes = 6 * capacity**2 * work.dtype.itemsize + sum(
+        basis_bytes(length, capacity, dtype) + length * (k + 3 * widest) * work.dtype.itemsize for length in work.lengths
+    )
+    n_steps = min(n / width, 2.6 * k / width + 40 / math.sqrt(width))
+    sweep = sum(work.lengths) * dtype.itemsize * 0.7 * min(capacity, n_steps * width) * max(0.07, 0.012 * width)
+    if dtype.kind == "c":
+        sweep *= 3
+    parallel = work.product_cost(width if dtype == work.dtype else width // 2) + sweep + 3 * width * sum(work.lengths)
+    step_cost = parallel / job.threads_for(parallel / 4) + _PYTHON_PER_STEP * len(work.lengths)
+    cost = n_steps * step_cost + 4 * eigh_cost(int(min(capacity, n_steps * width)))
+    return Plan(width, widest, capacity, dtype, n_bytes, step_cost, cost)
+
+
+def _capacity(work: Work, k: int, width: int, which: str) -> int:
+    """A larger basis needs fewer products, so it grows until orthogonalising costs a fair share of a product."""
+    affordable = 0.4 * work.product_cost(width) / (sum(work.lengths) * 8 * 0.07)
+    roomy = min(affordable, (work.product_cost(width) * 10) ** (1 / 3), k + 100 * width)
+    if "CAP" in os.environ:
+        return int(os.environ["CAP"])
+    return int(max(2 * k + 10 * width, roomy, 40 * width if which == "smallest" else 0))
+
+
+def choose_plan(work: Work, k: int, which: str, job: Job, basis_size: int | None, dtype: Any = None) -> Plan:
+    """The cheapest plan that fits. If none does, the smallest, which the job will refuse with its size."""
+    dtype = np.dtype(dtype or work.dtype)
+    fitting = []
+    for width in (int(os.environ["WIDTH"]),) if "WIDTH" in os.environ else (4, 8, 16, 2):
+        if width == 2 and fitting:
+            break
+        least = k + 4 * width
+        capacity = max(least, basis_size or _capacity(work, k, width, which))
+        if basis_size is not None and capacity > basis_size and width > 2:
+            continue
+        while True:
+            plan = _plan(work, k, width, capacity, dtype, job)
+            # Until the basis is small, each thread's products come first.
+            copies = 1 if capacity <= 2 * least else job.threads_for(work.product_cost(width))
+            if job.fits(plan.n_bytes + copies * work.product_memory(plan.widest)):
+                fitting.append((plan.cost * (1 + least / capacity), plan))
+                break
+            if capacity == least:
+                break
+            capacity = max(least, int(0.85 * capacity))
+    return min(fitting, key=lambda pair: pair[0])[1] if fitting else plan

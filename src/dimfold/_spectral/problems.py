@@ -1,0 +1,223 @@
+"""The three problems that the solver takes. Each knows its factorisation, its tolerance and its true residuals."""
+
+import abc
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from dimfold._operators.base import Operator
+from dimfold._spectral import tall
+from dimfold._spectral.basis import orthonormalised
+from dimfold._spectral.factorisations import Bidiagonalisation, Factorisation, Lanczos, lapack
+from dimfold._spectral.planning import Plan, Work
+from dimfold._spectral.restarts import Goal
+
+EPS = float(np.finfo(np.float64).eps)
+_TINY = float(np.finfo(np.float64).tiny)
+
+
+@dataclass
+class Pairs:
+    """Eigenvalues or singular values, best first, with orthonormal vectors and true residuals."""
+
+    values: np.ndarray
+    vectors: tuple[np.ndarray, ...]
+    """For each basis of the factorisation, as columns."""
+    residuals: np.ndarray
+    left: np.ndarray | None = None
+    """The left singular vectors, where they were asked for."""
+    images: np.ndarray | None = None
+    """``A' @ left``."""
+
+    def take(self, chosen: Any) -> "Pairs":
+        left, images = (None if part is None else part[:, chosen] for part in (self.left, self.images))
+        vectors = tuple(part[:, chosen] for part in self.vectors)
+        return Pairs(self.values[chosen], vectors, self.residuals[chosen], left, images)
+
+
+class Problem(abc.ABC):
+    """``norm`` is a lower bound on the size that rounding errors follow. It rises as large values are seen."""
+
+    work: Work
+
+    def __init__(self, operator: Operator, goal: Goal, norm: float = 0.0) -> None:
+        self.operator, self.goal, self.norm = operator, goal, norm
+
+    @abc.abstractmethod
+    def factorisation(self, plan: Plan) -> Factorisation: ...
+
+    @abc.abstractmethod
+    def verify(self, vectors: tuple[np.ndarray, ...]) -> Pairs:
+        """The best pairs within the span of ``vectors``, which it may overwrite, measured against the operator."""
+
+    def limits(self, values: np.ndarray) -> np.ndarray:
+        """The largest true residuals that keep the promise."""
+        self.norm = max(self.norm, float(np.abs(values).max()))
+        return self.goal.tol * np.abs(values) + (self.goal.floor * self.norm + _TINY)
+
+    def reachable_limits(self, values: np.ndarray) -> np.ndarray:
+        """What the iteration aims for."""
+        return self.limits(values)
+
+    def accepts(self, pairs: Pairs) -> bool:
+        return bool((pairs.residuals <= self.limits(pairs.values)).all())
+
+    def can_improve(self, pairs: Pairs) -> bool:
+        """Whether more iterations might cure residuals that are not accepted."""
+        return True
+
+    def suits_single_precision(self) -> bool:
+        return False
+
+    def _counted(self, product: Callable[[np.ndarray], np.ndarray], count: int = 1) -> Any:
+        def multiply(block: np.ndarray) -> np.ndarray:
+            self.goal.n_products += count * block.shape[1]
+            return product(block)
+
+        return multiply
+
+    def _in_panels(self, product: Callable[[np.ndarray], np.ndarray], block: np.ndarray, n_rows: int) -> np.ndarray:
+        """``product(block)``, in the panels of columns that suit the cache and the memory."""
+        operator, n_columns = self.operator, block.shape[1]
+        widths = [width for width in (n_columns, 64, 32, 16, 8, 4) if width <= n_columns]
+        width = min(
+            [width for width in widths if operator.job.fits(self.work.product_memory(width))] or [2],
+            key=lambda width: math.ceil(n_columns / width) * (operator.cost(width) + 20_000),
+        )
+        if width >= n_columns:
+            return product(block)
+        result = np.empty((n_rows, n_columns), operator.dtype)
+        for first in range(0, n_columns, width):
+            columns = slice(first, first + width)
+            tall.copy(operator.job, result[:, columns], product(tall.compact(operator.job, block[:, columns])))
+        return result
+
+
+class Hermitian(Problem):
+    """Eigenpairs of a Hermitian operator."""
+
+    def __init__(self, operator: Operator, goal: Goal, norm: float = 0.0) -> None:
+        super().__init__(operator, goal, norm)
+        self.product = self._counted(operator.apply)
+        self.work = Work(operator.shape[1:], operator.dtype, operator.cost, operator.gram_memory)
+
+    def factorisation(self, plan: Plan) -> Factorisation:
+        return Lanczos(self.product, self.operator.shape[1], plan.capacity, plan.dtype, self.goal.job, self.goal.rng)
+
+    def suits_single_precision(self) -> bool:
+        goal = self.goal
+        return self.operator.dtype.kind == "f" and goal.tol >= 1e-6 and goal.which != "smallest" and 1e-4 < self.norm < 1e7
+
+    def dense(self) -> np.ndarray:
+        n = self.operator.shape[1]
+        return self._in_panels(self.product, np.eye(n, dtype=self.operator.dtype), n)
+
+    def dense_cost(self) -> float:
+        return self.work.product_cost(32) * math.ceil(self.operator.shape[1] / 32)
+
+    def dense_memory(self) -> int:
+        return 2 * self.operator.shape[1] ** 2 * self.operator.dtype.itemsize + self.work.product_memory(4)
+
+    def _rayleigh_ritz(self, V: np.ndarray, GV: np.ndarray) -> tuple[Pairs, np.ndarray]:
+        """Rotate both in place. V need only be nearly orthonormal. Also return the rotation."""
+        job = self.goal.job
+        whitener = np.linalg.inv(np.linalg.cholesky(tall.inner_products(job, V, V))).conj().T
+        values, rotation = lapack(np.linalg.eigh, whitener.conj().T @ tall.inner_products(job, V, GV) @ whitener)
+        rotation = whitener @ rotation[:, self.goal.order(values)]
+        tall.rotate(job, V, rotation)
+        tall.rotate(job, GV, rotation)
+        values = tall.column_dots(job, V, GV)  # unlike the eigenvalues above, accurate where they are tiny
+        return Pairs(values, (V,), tall.residual_norms(job, GV, V, values)), rotation
+
+    def verify(self, vectors: tuple[np.ndarray, ...]) -> Pairs:
+        (V,) = vectors
+        return self._rayleigh_ritz(V, self._in_panels(self.product, V, len(V)))[0]
+
+    def verify_formed(self, pairs: Pairs) -> Pairs:
+        """True residuals for pairs of the ``dense`` matrix."""
+        return pairs
+
+
+class Gram(Hermitian):
+    """Eigenpairs of A'A: the squared singular values of a tall A, and its right vectors. ``norm`` is of A."""
+
+    def __init__(self, operator: Operator, goal: Goal, norm: float, wants_left: bool) -> None:
+        super().__init__(operator, goal, norm)
+        self.product, self.wants_left = self._counted(operator.gram, 2), wants_left
+        self.work = replace(self.work, product_cost=lambda width: 2 * operator.cost(width))
+        self.noise = 0.0
+        """The rounding error in a formed A'A."""
+
+    def limits(self, values: np.ndarray) -> np.ndarray:
+        roots = np.sqrt(np.abs(values))
+        return roots * super().limits(roots) + _TINY
+
+    def reachable_limits(self, values: np.ndarray) -> np.ndarray:
+        return self.limits(values) + 10 * EPS * np.abs(values).max()
+
+    def resolves(self, values: np.ndarray) -> bool:
+        """Whether rounding in A'A is too small to have changed which values were found."""
+        if len(values) == self.operator.shape[1] or not self.norm:
+            return True
+        limits = self.limits(values)
+        return bool(max(self.noise, 100 * EPS * self.norm**2) <= limits[-1])
+
+    def can_improve(self, pairs: Pairs) -> bool:
+        limits = self.limits(pairs.values)
+        return bool((pairs.residuals > limits).any() and limits.min() > 1000 * EPS * self.norm**2)
+
+    def verify_formed(self, pairs: Pairs) -> Pairs:
+        return self.verify(pairs.vectors)
+
+    def accepts(self, pairs: Pairs) -> bool:
+        passes = pairs.residuals <= self.limits(pairs.values)
+        if self.wants_left:  # dividing A v by a small value would leave the left vectors less than orthogonal
+            passes &= pairs.values > 1e-6 * self.norm**2
+        elif self.goal.which == "largest":  # A v is zero to rounding, and any left null vector completes the triplet
+            passes |= np.abs(pairs.values) <= (self.goal.floor * self.norm) ** 2
+        return bool(passes.all()) and self.resolves(pairs.values)
+
+    def verify(self, vectors: tuple[np.ndarray, ...]) -> Pairs:
+        if not self.wants_left:
+            return super().verify(vectors)
+        (V,), operator = vectors, self.operator
+        left = self._in_panels(self._counted(operator.apply), V, operator.shape[0])
+        GV = self._in_panels(self._counted(operator.adjoint), left, len(V))
+        pairs, rotation = self._rayleigh_ritz(V, GV)
+        reciprocals = 1 / np.sqrt(np.where(pairs.values > 0, pairs.values, np.inf))
+        tall.rotate(operator.job, left, rotation * reciprocals)
+        GV *= reciprocals
+        return replace(pairs, left=left, images=GV)
+
+
+class Singular(Problem):
+    """Singular triplets of a tall A, from A itself: accurate at any range, but it keeps vectors of the long side."""
+
+    def __init__(self, operator: Operator, goal: Goal, norm: float) -> None:
+        super().__init__(operator, goal, norm)
+        self._apply, self._adjoint = self._counted(operator.apply), self._counted(operator.adjoint)
+        self.work = Work(operator.shape[::-1], operator.dtype, lambda b: 2 * operator.cost(b), operator.gram_memory)
+
+    def factorisation(self, plan: Plan) -> Factorisation:
+        return Bidiagonalisation(self._apply, self._adjoint, self.operator, plan.capacity, self.goal.rng)
+
+    def verify_memory(self, k: int) -> int:
+        n_rows, n_columns = self.operator.shape
+        return (3 * n_rows + 2 * n_columns + 6 * k) * k * self.operator.dtype.itemsize
+
+    def verify(self, vectors: tuple[np.ndarray, ...]) -> Pairs:
+        """Without left vectors, they come from the QR factorisation of ``A V``."""
+        job, V = self.goal.job, vectors[0]
+        AV = self._in_panels(self._apply, V, self.operator.shape[0])
+        U = vectors[1] if len(vectors) > 1 else orthonormalised(AV, job, self.goal.rng)
+        left, values, right = lapack(np.linalg.svd, tall.inner_products(job, U, AV))
+        order = self.goal.order(values)
+        values, right = values[order], right[order].conj().T
+        for block, rotation in ((V, right), (AV, right), (U, left[:, order])):
+            tall.rotate(job, block, rotation)
+        images = self._in_panels(self._adjoint, U, len(V))
+        residuals = np.maximum(tall.residual_norms(job, AV, U, values), tall.residual_norms(job, images, V, values))
+        return Pairs(values, (V, U), residuals, U, images)

@@ -1,0 +1,181 @@
+"""The restart loop that ``svd``, ``eigh`` and PCA share. It decides when to look, to restart, to probe and to stop."""
+
+import math
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from dimfold._kernels.job import Job
+from dimfold._spectral.basis import random_block
+from dimfold._spectral.factorisations import Factorisation, Ritz
+from dimfold._spectral.planning import Plan, eigh_cost
+
+# The chance of missing a larger value that the safeguards below are set for.
+_MISS_PROBABILITY = 1e-9
+
+
+@dataclass
+class Goal:
+    """What is wanted of a solver, and what it has spent."""
+
+    k: int
+    which: str
+    tol: float
+    max_restarts: int
+    job: Job
+    rng: np.random.Generator
+    work: int | None = None
+    verbose: bool = False
+    floor: float = 1000 * float(np.finfo(np.float64).eps)
+    """A residual of this share of the matrix's norm is rounding, and always allowed."""
+    enough: float | None = None
+    """If set, k is only a first guess: the fewest singular values whose squares add up to more than this are wanted."""
+    start: np.ndarray | None = None
+    """A unit vector that the first block should lean towards."""
+    n_restarts: int = 0
+    n_products: int = 0
+
+    def merit(self, values: np.ndarray) -> np.ndarray:
+        """Higher for the values that are wanted more."""
+        return np.abs(values) if self.which == "magnitude" else values if self.which == "largest" else -values
+
+    def order(self, values: np.ndarray) -> np.ndarray:
+        return np.argsort(-self.merit(values), kind="stable")
+
+    def report(self, n_converged: int, residual: float) -> None:
+        status = f"{n_converged}/{self.k} converged, residual {residual:.1e}"
+        self.job.report(status)
+        if self.verbose:
+            print(f"dimfold: restart {self.n_restarts}, {self.n_products} products, {status}", file=sys.stderr)
+
+
+class Outcome(NamedTuple):
+    vectors: tuple[np.ndarray, ...]
+    converged: bool
+
+
+class _Look(NamedTuple):
+    """The state of a factorisation at one moment."""
+
+    ritz: Ritz
+    """Best first."""
+    locked: np.ndarray
+    """The numbers of the locked pairs that are among the best k. The others are the first of ``ritz``."""
+    n_active: int
+    shortfall: float
+    """The worst ratio of a residual to what it may be."""
+    may_hide_copies: bool
+
+
+def _look(factorisation: Factorisation, goal: Goal, allowed: Callable[[np.ndarray], np.ndarray], width: int) -> _Look:
+    ritz = factorisation.ritz()
+    ritz = ritz.take(goal.order(ritz.values))
+    n_locked = factorisation.n_locked
+    values = np.concatenate([factorisation.locked_values, ritz.values])
+    limits = allowed(values)
+    # A new value displaces a locked one only if it is really better.
+    merits = goal.merit(values)
+    best = np.argsort(-merits - limits * (np.arange(len(values)) < n_locked), kind="stable")[: goal.k]
+    locked, least_merit = best[best < n_locked], merits[best].min()
+    n_active = len(best) - len(locked)
+    merits, limits = merits[n_locked:], limits[n_locked:]
+    residuals = np.linalg.norm(ritz.coupling, axis=0)
+    ratios = residuals[:n_active] / limits[:n_active]
+    if n_active:
+        goal.report(goal.k - int((ratios > 1).sum()), goal.tol * ratios.max())
+
+    # Converged pairs show nothing of a part of the spectrum that none of them came from. There, the best unwanted
+    # pair must have a residual well below its distance from the wanted ones. A larger value could hide behind that
+    # only if each of the random start vectors had been nearly orthogonal to it.
+    luck = _MISS_PROBABILITY ** (1 / width)
+    rest = ritz.values[n_active:]
+    sentinels = []
+    if len(rest) and goal.which == "magnitude":
+        ends = [rest.argmax(), rest.argmin()]
+        sentinels = ends if n_locked or not n_active else [ends[int(ritz.values[n_active - 1] > 0)]]
+    elif len(rest) and n_locked:
+        sentinels = [0]
+    shortfall = float(ratios.max(initial=0))
+    for index in (n_active + sentinel for sentinel in sentinels):
+        shortfall = max(shortfall, residuals[index] / max(luck * (least_merit - merits[index]), limits[index]))
+
+    # A block of b finds only b copies of a value, and cannot tell values apart that are close against the tolerance.
+    order = np.argsort(ritz.values[:n_active])
+    found, n_windows = ritz.values[order], max(0, n_active - width + 1)
+    crowded = found[width - 1 :] - found[:n_windows] <= limits[order][:n_windows] / luck
+    matters = (merits[:n_active] > least_merit + limits[:n_active])[order]
+    return _Look(ritz, locked, n_active, shortfall, bool((crowded & (matters[:n_windows] | matters[width - 1 :])).any()))
+
+
+def iterate(
+    factorisation: Factorisation,
+    goal: Goal,
+    plan: Plan,
+    allowed: Callable[[np.ndarray], np.ndarray],
+    hints: np.ndarray | None = None,
+) -> Outcome:
+    """Run until the best k pairs have residuals within ``allowed(values)`` and no better one can be hiding.
+
+    The columns of ``hints`` are worth starting from. It gives up at ``goal.max_restarts`` or after ``plan.max_steps``.
+    """
+    basis, n_steps = factorisation.bases[0], 0
+    width = plan.width if hints is None else min(plan.widest, max(plan.width, 1 << (hints.shape[1] - 1).bit_length()))
+    while True:
+        width = min(width, basis.length - basis.count)
+        if not width:
+            return Outcome(factorisation.locked_vectors(), converged=True)
+        block = random_block(goal.rng, (basis.length, width), basis.dtype)
+        if goal.start is not None:
+            block[:, 0] += goal.start * np.linalg.norm(block[:, 0])
+        if is_biased := hints is not None:
+            block, hints = _blend(block, hints, goal.rng), None
+        factorisation.begin(block)
+        next_look, last_look = n_steps + 1, (n_steps, 0.0)
+        while True:
+            factorisation.step()
+            n_steps += 1
+            is_exact, has_enough = not factorisation.n_pending, factorisation.n_locked + factorisation.size >= goal.k
+            if not (is_exact or factorisation.is_full or (has_enough and n_steps >= next_look)):
+                continue
+            look = _look(factorisation, goal, allowed, width)
+            wanted = look.ritz.take(slice(look.n_active))
+            if is_exact or look.shortfall <= 1:
+                break
+            if n_steps >= plan.max_steps or (factorisation.is_full and goal.n_restarts >= goal.max_restarts):
+                return Outcome(factorisation.vectors(look.locked, wanted), converged=False)
+            next_look = n_steps + _steps_to_next_look(plan, factorisation.size, n_steps, look.shortfall, last_look)
+            last_look = (n_steps, look.shortfall)
+            if factorisation.is_full:
+                goal.n_restarts += 1
+                room = factorisation.capacity - factorisation.n_locked - 2 * width
+                factorisation.compress(look.ritz.take(slice(_restart_size(look.n_active, room, width))))
+        if is_exact or not (look.may_hide_copies or is_biased):
+            return Outcome(factorisation.vectors(look.locked, wanted), converged=True)
+        factorisation.lock(look.locked, wanted)
+        width = max(width, min(2 * width, plan.widest))
+
+
+def _blend(block: np.ndarray, hints: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """A start block made mostly of ``hints``. It may lack a wanted direction, so a probe must follow."""
+    n_hints, width = hints.shape[1], block.shape[1]
+    mixture = np.eye(n_hints, width) if n_hints <= width else rng.standard_normal((n_hints, width))
+    block[:, :n_hints] *= 1e-10 / math.sqrt(len(block))
+    return block + hints @ mixture
+
+
+def _restart_size(n_wanted: int, room: int, width: int) -> int:
+    """Ritz pairs beyond the wanted ones widen the gap that governs convergence, but each costs orthogonalisation."""
+    return min(room, max(n_wanted + (room - n_wanted) // 3, min(n_wanted + width, room), 1))
+
+
+def _steps_to_next_look(plan: Plan, size: int, n_steps: int, shortfall: float, last_look: tuple[int, float]) -> int:
+    """Balance the cost of looking against that of steps past the end, and look sooner if the end is in sight."""
+    steps = math.sqrt(4 * n_steps * eigh_cost(size) / plan.step_cost)
+    last_steps, last_shortfall = last_look
+    if shortfall < last_shortfall:
+        predicted = math.log(shortfall) / math.log(last_shortfall / shortfall) * (n_steps - last_steps)
+        steps = min(predicted + 0.5, max(steps, min(predicted / 3, n_steps / 4)))
+    return max(1, round(steps))

@@ -1,0 +1,139 @@
+"""From a problem to verified pairs: by restarted Lanczos, or from the dense matrix where that is cheaper."""
+
+import math
+import os
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from dimfold._matrix.seam import InMemory
+from dimfold._operators.matrix import MatrixOperator
+from dimfold._spectral.factorisations import lapack
+from dimfold._spectral.planning import Plan, choose_plan, eigh_cost
+from dimfold._spectral.problems import Hermitian, Pairs, Problem
+from dimfold._spectral.restarts import iterate
+
+# The shares of the tolerance that successive attempts aim for. The rest is left for rounding.
+_MARGINS = (0.9, 0.3, 0.05)
+_SINGLE_PRECISION_MARGIN = 0.5
+
+
+class Solution(NamedTuple):
+    pairs: Pairs
+    finished: bool
+    """The search ran to its end. The problem may still not accept the residuals."""
+    is_dense: bool = False
+
+
+def plan_for(problem: Problem, dtype: type | None = None) -> Plan:
+    goal = problem.goal
+    return choose_plan(problem.work, goal.k, goal.which, goal.job, goal.work, dtype)
+
+
+def _run(problem: Problem, plan: Plan, margin: float, guess: Pairs | None) -> Solution:
+    goal, job = problem.goal, problem.goal.job
+    purpose = f"Finding {goal.k} vectors of length {problem.work.lengths[-1]:,}"
+    job.require(plan.n_bytes + problem.work.product_memory(plan.widest), purpose)
+    with job.holding(plan.n_bytes, purpose):
+        factorisation, hints = problem.factorisation(plan), None
+        if guess is not None:
+            guess = guess.take(slice(goal.k))
+            is_good = guess.residuals <= min(1, 2 * margin) * problem.reachable_limits(guess.values)
+            factorisation.adopt(guess.values[is_good], guess.take(is_good).vectors)
+            hints = None if is_good.all() else guess.vectors[0][:, ~is_good]
+        outcome = iterate(factorisation, goal, plan, lambda values: margin * problem.reachable_limits(values), hints)
+        del factorisation
+    with job.holding(sum(vectors.nbytes for vectors in outcome.vectors), purpose):
+        return Solution(problem.verify(outcome.vectors), outcome.converged)
+
+
+def solve_iteratively(problem: Problem, guess: Pairs | None = None, budget: float = math.inf) -> Solution:
+    """Iterate, verify, and iterate again on the pairs that fail. It gives up at a cost of ``budget``."""
+    plan = plan_for(problem)
+    attempts = [(plan, margin) for margin in _MARGINS]
+    if guess is None and problem.suits_single_precision() and plan.cost > float(os.environ.get("SINGLE", 2e7)):
+        attempts.insert(0, (plan_for(problem, np.float32), _SINGLE_PRECISION_MARGIN))
+    for plan, margin in attempts:
+        solution = _run(problem, replace(plan, max_steps=budget / plan.step_cost), margin, guess)
+        guess = solution.pairs
+        if not solution.finished or problem.accepts(guess) or not problem.can_improve(guess):
+            break
+    return solution
+
+
+class _Formed(Hermitian):
+    """The dense matrix of another problem, held to the same tolerance."""
+
+    def __init__(self, matrix: np.ndarray, outer: Hermitian) -> None:
+        goal = replace(outer.goal, work=None, verbose=False)
+        super().__init__(MatrixOperator(InMemory(matrix, goal.job)), goal)
+        self._outer = outer
+
+    def limits(self, values: np.ndarray) -> np.ndarray:
+        return self._outer.reachable_limits(values) / 2
+
+
+def _eigh_cost(problem: Hermitian) -> float:
+    return eigh_cost(problem.operator.shape[1]) * (3 if problem.operator.dtype.kind == "c" else 1)
+
+
+def _eigh_memory(problem: Hermitian) -> int:
+    """The matrix, LAPACK's copy and workspace, and the vectors."""
+    return 5 * problem.operator.shape[1] ** 2 * problem.operator.dtype.itemsize
+
+
+def solve_formed(problem: Hermitian, matrix: np.ndarray) -> Pairs:
+    """The wanted pairs of a dense matrix, with their residuals against it."""
+    goal, job = problem.goal, problem.goal.job
+    purpose = f"Decomposing a dense {len(matrix):,} x {len(matrix):,} matrix"
+    if goal.enough is None and len(matrix) > 150:
+        formed, eigh_fits = _Formed(matrix, problem), job.fits(_eigh_memory(problem))
+        with job.holding(matrix.nbytes, purpose):
+            if plan_for(formed).cost < _eigh_cost(problem) / 2 or not eigh_fits:
+                pairs, finished, _ = solve_iteratively(formed, budget=_eigh_cost(problem) if eigh_fits else math.inf)
+                if finished and formed.accepts(pairs):
+                    return pairs
+    job.require(_eigh_memory(problem), purpose)
+    values, vectors = lapack(np.linalg.eigh, matrix)
+    order = goal.order(values)
+    if goal.enough is not None:
+        goal.k = min(len(values), int(np.searchsorted(np.cumsum(values[order]), goal.enough, "right")) + 1)
+    values, vectors = values[order[: goal.k]], np.ascontiguousarray(vectors[:, order[: goal.k]])
+    return Pairs(values, (vectors,), np.linalg.norm(matrix @ vectors - vectors * values, axis=0))
+
+
+def _solve_densely(problem: Hermitian) -> Solution:
+    n = problem.operator.shape[1]
+    problem.goal.job.require(problem.dense_memory(), f"A dense {n:,} x {n:,} matrix")
+    return Solution(problem.verify_formed(solve_formed(problem, problem.dense())), finished=True, is_dense=True)
+
+
+def solve(problem: Hermitian, method: str = "auto", guess: Pairs | None = None) -> Solution:
+    """By ``"lanczos"``, by ``"dense"``, or by whichever looks cheaper.
+
+    How long Lanczos takes depends on the spectrum, which is unknown. So it runs only until it has cost as much as the
+    dense route would, and at worst both are paid for.
+    """
+    goal, job = problem.goal, problem.goal.job
+    job.use_blas()
+    budget = math.inf
+    if method == "auto" and job.fits(max(problem.dense_memory(), _eigh_memory(problem))):
+        n, forming = problem.operator.shape[1], problem.dense_cost()
+        decomposing = _eigh_cost(problem)
+        if goal.which != "smallest" and goal.enough is None:
+            decomposing = min(decomposing, n * n * (2.5 * goal.k + 150) * 0.04 + 4 * eigh_cost(2 * goal.k + 60) + 3e6)
+        budget = forming / job.threads_for(forming) + decomposing
+        plan = plan_for(problem)
+        fits = job.fits(plan.n_bytes + problem.work.product_memory(plan.widest))
+        if not fits or budget < plan.cost * (8 if goal.which == "smallest" else 1.2):
+            method = "dense"
+    if method == "dense":
+        solution = _solve_densely(problem)
+        if problem.accepts(solution.pairs) or not problem.can_improve(solution.pairs):
+            return solution
+        return solve_iteratively(problem, solution.pairs)
+    solution = solve_iteratively(problem, guess, 1.5 * budget)
+    if not solution.finished and goal.n_restarts < goal.max_restarts:
+        return solve(problem, "dense")
+    return solution
