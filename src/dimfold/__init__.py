@@ -1,10 +1,17 @@
 """Random projection, PCA and truncated SVD for large sparse matrices."""
 
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
 from dimfold._errors import ConvergenceError, NotFittedError
 from dimfold._estimators.incomplete_pca import IncompletePCA
+from dimfold._estimators.loading import load
 from dimfold._estimators.pca import PCA
 from dimfold._estimators.random_projection import RandomProjection
+from dimfold._estimators.sparse_pca import SparsePCA
 from dimfold._estimators.truncated_svd import TruncatedSVD
+from dimfold._loadings.functions import sparse_svd
 from dimfold._matrix.formats.opening import open_matrix
 from dimfold._matrix.sources.callbacks import from_blocks, from_columns
 from dimfold._matrix.statistics import column_stats
@@ -22,6 +29,7 @@ __all__ = [
     "NotFittedError",
     "RandomProjection",
     "SVDResult",
+    "SparsePCA",
     "TruncatedSVD",
     "column_stats",
     "covariance",
@@ -29,7 +37,20 @@ __all__ = [
     "eigh",
     "from_blocks",
     "from_columns",
+    "load",
     "min_dim",
     "open_matrix",
+    "sparse_svd",
     "svd",
 ]
+
+if TYPE_CHECKING:
+    from dimfold import plot as plot
+    from dimfold import scanpy as scanpy
+else:
+
+    def __getattr__(name: str) -> ModuleType:
+        """``dimfold.plot`` and ``dimfold.scanpy`` are imported on first use."""
+        if name in ("plot", "scanpy"):
+            return importlib.import_module(f"dimfold.{name}")
+        raise AttributeError(f"module 'dimfold' has no attribute {name!r}")

@@ -1,0 +1,127 @@
+"""``sparse_svd``."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy.sparse
+
+from dimfold._arguments import check_integer
+from dimfold._kernels.job import Job
+from dimfold._loadings.rectangular import Remainder, search_memory, sparse_triplets
+from dimfold._loadings.search import DEFAULT_MAX_ITER, HINT_TOLERANCE, SPARE_HINTS, warn_if_stopped
+from dimfold._loadings.selection import submatrix
+from dimfold._loadings.vectors import TOLERANCE
+from dimfold._matrix.blocks import DENSE_BLOCK_ENTRIES, Block, SparseBlock
+from dimfold._matrix.inputs import as_matrix
+from dimfold._matrix.seam import Matrix
+from dimfold._matrix.statistics import column_moments
+from dimfold._operators.base import Adjoint
+from dimfold._operators.standardised import Standardisation, resolve_center_and_scale
+from dimfold._spectral.functions import convergence_error, make_goal
+from dimfold._spectral.signs import fix_signs
+from dimfold._spectral.singular import Subject, find_triplets
+
+
+class SparseSVD(NamedTuple):
+    """What ``sparse_svd`` returns."""
+
+    u: np.ndarray
+    s: np.ndarray
+    vt: np.ndarray
+
+
+def _row_squares(weights: np.ndarray, center: np.ndarray, out: np.ndarray, block: Block, _: int) -> None:
+    """Squared norms of the rows of ``block * weights - center``, less that of ``center``."""
+    if isinstance(block, SparseBlock):
+        indptr, indices, data, shape = block.trimmed()
+        values = data * weights.take(indices)
+        out[:, 0] = scipy.sparse.csr_array((values * (values - 2 * center.take(indices)), indices, indptr), shape).sum(
+            1
+        )
+    else:
+        values = block * weights
+        out[:, 0] = np.vecdot(values, values - 2 * center)
+
+
+def _remainder(matrix: Matrix, standardisation: Standardisation, transposed: bool) -> Remainder:
+    n, stored, operator = matrix.shape[1], standardisation.stored(matrix), standardisation.operator(matrix)
+    weights = np.ones(n) if standardisation.weights is None else standardisation.weights
+    center = np.zeros(n) if standardisation.center is None else standardisation.center * weights
+    row_squares = stored.map(
+        partial(_row_squares, weights, center), 1, np.float64, cost=4, max_entries=DENSE_BLOCK_ENTRIES
+    )
+    squares = (row_squares[:, 0] + center @ center, standardisation.column_norms**2)
+
+    def entries(rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        return submatrix(stored, rows, columns) * weights[columns] - center[columns]
+
+    if transposed:
+        return Remainder(Adjoint(operator), lambda rows, columns: entries(columns, rows).T, squares[::-1])
+    return Remainder(operator, entries, squares)
+
+
+def _check_counts(nonzeros: Any, shape: tuple[int, int]) -> tuple[int, int]:
+    if np.ndim(nonzeros) != 1 or len(nonzeros) != 2:
+        raise TypeError(f"nonzeros must be a pair of counts, (left, right), not {nonzeros!r}.")
+    return (
+        check_integer("The left count of nonzeros", nonzeros[0], 1, shape[0], "the rows of A"),
+        check_integer("The right count of nonzeros", nonzeros[1], 1, shape[1], "the columns of A"),
+    )
+
+
+def sparse_svd(
+    A: Any,
+    k: int,
+    *,
+    nonzeros: tuple[int, int],
+    center: Any = None,
+    scale: Any = None,
+    max_iter: int | None = None,
+    rng: Any = None,
+    n_threads: int | None = None,
+    max_memory: int | str | None = None,
+    progress: bool = False,
+) -> SparseSVD:
+    """``u, s, vt``: ``k`` triplets of ``(A - center) / scale`` whose unit vectors have ``nonzeros=(left, right)`` entries.
+
+    Each triplet is a local maximum of ``s = u' R v``, where R is the matrix less ``s u v'`` for those found before it.
+    They are returned in decreasing order of s, and the vectors are not orthogonal. ``center`` and ``scale`` are as for
+    ``svd``. A search that reaches ``max_iter`` warns and keeps its result.
+    """
+    max_iter = DEFAULT_MAX_ITER if max_iter is None else check_integer("max_iter", max_iter)
+    with Job(n_threads, max_memory, progress) as job:
+        matrix = as_matrix(A, job, name="A", allow_dask=False)
+        shape, short_side = matrix.shape, min(matrix.shape)
+        k = check_integer("k", k, 1, short_side, "the smaller side of A")
+        counts = _check_counts(nonzeros, shape)
+        moments = column_moments(matrix)
+        center, scale = resolve_center_and_scale(moments, shape, center, scale)
+        if np.iscomplexobj(center):
+            raise TypeError("center must be real: sparse_svd takes no complex numbers.")
+
+        is_svd, transposed = counts == shape, counts[0] < counts[1]
+        n_wanted, tol = (k, TOLERANCE) if is_svd else (min(k + SPARE_HINTS, short_side), HINT_TOLERANCE)
+        goal = make_goal(job, n_wanted, "largest", tol, None, rng, short_side)
+        subject = Subject.of_matrix(matrix, moments, center, scale, n_wanted)
+        leading: Any = find_triplets(
+            subject, goal, wants_left=is_svd or transposed, wants_right=is_svd or not transposed
+        )
+        if is_svd:
+            u, s, v = leading.left, leading.values, leading.right
+            if not leading.converged:
+                raise convergence_error(goal, SparseSVD(u, s, v.T))
+        else:
+            standardisation = Standardisation.of(moments, shape[0], center, scale)
+            hints = ((leading.left if transposed else leading.right) * (leading.values * standardisation.unit)).T.copy()
+            del leading
+            job.hold(hints.nbytes + search_memory(shape), f"A search among {shape[0]:,} rows and {shape[1]:,} columns")
+            remainder = _remainder(matrix, standardisation, transposed)
+            triplets = sparse_triplets(remainder, hints, k, (max(counts), min(counts)), max_iter)
+            longer, values, shorter, n_iters = zip(*sorted(triplets, key=lambda triplet: -triplet.value), strict=True)
+            u, v = map(np.column_stack, (shorter, longer) if transposed else (longer, shorter))
+            s = np.array(values) / standardisation.unit
+            warn_if_stopped(max(n_iters), max_iter, stacklevel=2)
+    fix_signs(v, u)
+    u, s, v = (np.add(part, 0.0, out=part).astype(matrix.dtype, copy=False) for part in (u, s, v))  # no negative zeros
+    return SparseSVD(u, s, v.T)
