@@ -19,6 +19,7 @@ from dimfold._projection.dimension import min_dim
 from dimfold._projection.distortion import distortion
 from dimfold._spectral.covariance import covariance
 from dimfold._spectral.functions import SVDResult, eigh, svd
+from dimfold._warmup import warmup
 
 __version__ = "0.1.0"
 
@@ -42,6 +43,7 @@ __all__ = [
     "open_matrix",
     "sparse_svd",
     "svd",
+    "warmup",
 ]
 
 if TYPE_CHECKING:

@@ -24,7 +24,7 @@ _JOB_PARAMETERS = ("n_threads", "max_memory", "progress")
 
 
 @functools.cache
-def _defaults(estimator: type) -> dict[str, Any]:
+def default_parameters(estimator: type) -> dict[str, Any]:
     return {name: parameter.default for name, parameter in inspect.signature(estimator).parameters.items()}
 
 
@@ -153,11 +153,11 @@ class Estimator:
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         """The constructor's arguments, by name."""
-        return {name: getattr(self, name) for name in _defaults(type(self))}
+        return {name: getattr(self, name) for name in default_parameters(type(self))}
 
     def set_params(self, **params: Any) -> Self:
         """Change the constructor's arguments. They are checked at the next ``fit``."""
-        known = _defaults(type(self))
+        known = default_parameters(type(self))
         if unknown := params.keys() - known.keys():
             raise ValueError(f"{type(self).__name__} has no parameter {min(unknown)!r}. It has {', '.join(known)}.")
         for name, value in params.items():
@@ -165,7 +165,7 @@ class Estimator:
         return self
 
     def __repr__(self) -> str:
-        defaults = _defaults(type(self))
+        defaults = default_parameters(type(self))
         texts = {name: _short_repr(value) for name, value in self.get_params().items()}
         changed = [f"{name}={text}" for name, text in texts.items() if text != repr(defaults[name])]
         return f"{type(self).__name__}({', '.join(changed)})"
@@ -211,7 +211,7 @@ class Estimator:
 
     def _saved_state(self) -> dict[str, Any]:
         """The attributes that ``load`` restores. Their names and meanings are part of the file format."""
-        left_out = {*_defaults(type(self)), "_sklearn_output_config"}
+        left_out = {*default_parameters(type(self)), "_sklearn_output_config"}
         return {name: value for name, value in self.__dict__.items() if name not in left_out}
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -1,0 +1,5 @@
+import sys
+
+from dimfold._cli import main
+
+sys.exit(main())

@@ -1,0 +1,89 @@
+"""Compiling ahead, by running a small job of each kind that has kernels of its own."""
+
+import copy
+import itertools
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+
+from dimfold._estimators.base import Estimator
+from dimfold._estimators.incomplete_pca import IncompletePCA
+from dimfold._estimators.pca import PCA
+from dimfold._estimators.random_projection import RandomProjection
+from dimfold._estimators.truncated_svd import TruncatedSVD
+from dimfold._projection.distortion import distortion
+from dimfold._spectral.functions import eigh, svd
+
+_INPUT_TYPES = list(itertools.product((np.float64, np.float32), (np.int32, np.int64)))
+# Products are compiled for each power of two that a number of components rounds up to.
+_COMPONENT_COUNTS = (2, 4, 8, 16, 32)
+# Dense kernels do not depend on the width, so a wider projection is rehearsed at this one.
+_WIDEST_DENSE = 1_000
+
+
+def _with_indices(X: Any, index_dtype: Any) -> Any:
+    X = scipy.sparse.csr_array(X)
+    X.indptr, X.indices = X.indptr.astype(index_dtype), X.indices.astype(index_dtype)
+    return X
+
+
+def _rehearse_transform(model: Any, dtype: Any, index_dtype: Any) -> None:
+    n_features = model.n_features_in_
+    for columns in ([0], [min(1, n_features - 1), 0]):  # a tidy row, and one that must be sorted
+        if len(columns) <= n_features:
+            row = scipy.sparse.csr_array((np.ones(len(columns), dtype), columns, [0, len(columns)]), (1, n_features))
+            model.transform(_with_indices(row, index_dtype))
+    if isinstance(model, RandomProjection):
+        model.transform_one(np.zeros(1, index_dtype), np.ones(1, dtype))
+        model = copy.copy(model)
+        model.n_features_in_ = n_features = min(n_features, _WIDEST_DENSE)
+    for rows in (np.ones((1, n_features), dtype), np.ones((2, n_features), dtype, order="F")):
+        model.transform(rows)
+
+
+def _rehearse_fits(dtype: Any, index_dtype: Any) -> None:
+    rng = np.random.default_rng(0)
+    values = (rng.random((400, 300)) * 0.97 ** np.arange(300)).astype(dtype)
+    tall, thin = (_with_indices(values * (rng.random(values.shape) < share), index_dtype) for share in (0.5, 0.01))
+    wide = _with_indices(tall.T, index_dtype)
+    for k, X in itertools.product(_COMPONENT_COUNTS, (tall, wide)):
+        for model in (PCA(k, solver="lanczos"), PCA(k, solver="lanczos", scale=True, whiten=True), TruncatedSVD(k)):
+            model.fit_transform(X)
+            model.transform(X)
+        svd(X, k)
+    for X in (tall, thin, wide, values):
+        for solver in ("lanczos", "covariance"):
+            _rehearse_transform(PCA(solver=solver, n_components=2).fit(X), dtype, index_dtype)
+    eigh(_with_indices(wide @ tall, index_dtype), 2)
+    for options in (
+        {"nonzeros": 8},
+        {"nonzeros": 1},
+        {"kind": "signs"},
+        {"kind": "signs", "density": 0.01},
+        {"kind": "unit"},
+    ):
+        projection = RandomProjection(2048, random_state=0, **options).fit(thin)  # type: ignore[arg-type]
+        _rehearse_transform(projection, dtype, index_dtype)
+    distortion(thin, projection.transform(thin), n_pairs=10)
+    for model in (IncompletePCA(solver="em", tol=1), IncompletePCA(solver="newton", tol=1)):
+        _rehearse_transform(model.fit(tall), dtype, index_dtype)
+
+
+def warmup(model: Any = None) -> None:
+    """Compile now, and fill the disk cache: what ``model.transform`` needs or, by default, what the usual fits need.
+
+    This covers dense and CSR input in float32 and float64, with 32- and 64-bit indices.
+    """
+    if model is None:
+        for types in _INPUT_TYPES:
+            _rehearse_fits(*types)
+        return
+    if not isinstance(model, Estimator):
+        raise TypeError(f"warmup takes one of dimfold's estimators, fitted or loaded, not a {type(model).__name__}.")
+    model._check_fitted()
+    model.n_components_  # noqa: B018 (decomposes after partial_fit)
+    quiet = copy.copy(model).set_params(progress=False).set_output(transform="default")
+    for dtype, index_dtype in _INPUT_TYPES:
+        if quiet.n_features_in_ <= np.iinfo(index_dtype).max:
+            _rehearse_transform(quiet, dtype, index_dtype)
