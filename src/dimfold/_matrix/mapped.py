@@ -17,7 +17,7 @@ _MOST_OUTPUT_AT_ONCE = 4 * HUGE_PAGE
 
 
 def shared_map(array: Any) -> mmap.mmap | None:
-    """The file mapping behind ``array``, if its pages can be dropped. Those of a copy-on-write map hold the only copy."""
+    """The file mapping behind ``array``, if its pages can be dropped: those of a copy-on-write map cannot."""
     while isinstance(array, np.ndarray):
         if isinstance(array, np.memmap) and isinstance(array.base, mmap.mmap):
             return array.base if array.mode != "c" and hasattr(mmap, "MADV_DONTNEED") else None

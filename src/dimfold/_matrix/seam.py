@@ -5,7 +5,7 @@ import contextlib
 import functools
 import math
 import operator
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,8 +13,11 @@ import numpy as np
 from dimfold._kernels.job import Job
 from dimfold._kernels.threads import run_parallel
 from dimfold._matrix.blocks import DENSE_BLOCK_ENTRIES, Block, SparseBlock, count_entries, result_dtype, split_rows
+from dimfold._matrix.mapped import dropping_pages
 
 T = TypeVar("T")
+Share = Iterable[tuple[int, Block]]
+"""The (first row, block) pairs of one thread."""
 
 # Nanoseconds of work in one call of a block function: short enough for Ctrl-C and the progress bar.
 _WORK_PER_BLOCK = 50_000_000
@@ -31,7 +34,7 @@ class Matrix(abc.ABC):
     Python function, or a ``functools.partial`` of one over plain data. ``cost`` is a function's rough time per stored
     entry in nanoseconds. ``memory`` is what each running call needs for itself, its accumulator included: fewer threads
     run if ``max_memory`` is short. ``max_entries`` bounds the size of a block (of more than one row), for a function
-    whose needs grow with it.
+    whose needs grow with it; dense blocks are then made that large.
     """
 
     job: Job
@@ -81,18 +84,19 @@ class Matrix(abc.ABC):
         """
 
 
+def deal(slab: Block, n_threads: int, block_entries: float, first_row: int = 0) -> list[Share]:
+    """Cut ``slab`` into blocks of about ``block_entries``, and hand them to at most ``n_threads`` threads in turn."""
+    n_turns = max(1, math.ceil((count_entries(slab) + slab.shape[0]) / (n_threads * block_entries)))
+    blocks = [(first_row + row, block) for row, block in split_rows(slab, n_threads * n_turns)]
+    return [blocks[thread::n_threads] for thread in range(min(n_threads, len(blocks)))]
+
+
 class LocalMatrix(Matrix):
-    """A matrix whose rows pass through this process, a slab at a time. Threads share each slab."""
+    """A matrix whose rows pass through this process."""
 
     @abc.abstractmethod
-    def slabs(self) -> Generator[Block, None, None]:
-        """All rows, in order. A slab is not used once the next has been asked for."""
-
-    def _shares(self, slab: Block, n_threads: int, n_blocks: int) -> list[list[tuple[int, Block]]]:
-        """For each thread, its (first row, block) pairs."""
-        blocks = split_rows(slab, n_threads * math.ceil(n_blocks / n_threads))
-        n_threads = min(n_threads, len(blocks))
-        return [blocks[thread::n_threads] for thread in range(n_threads)]
+    def _rounds(self, n_threads: int, block_entries: float) -> Generator[Sequence[Share], None, None]:
+        """All rows, as rounds in which each share runs on a thread of its own. The first runs on the calling thread."""
 
     def _sweep(
         self,
@@ -111,27 +115,25 @@ class LocalMatrix(Matrix):
         if not self.is_sparse:
             job.use_blas()
             tall_enough = min(_LEAST_DENSE_ROWS * self.shape[1], 16 * DENSE_BLOCK_ENTRIES)
-            block_entries = min(max_entries or math.inf, max(DENSE_BLOCK_ENTRIES, tall_enough))
+            block_entries = max_entries or max(DENSE_BLOCK_ENTRIES, tall_enough)
         self.n_passes += 1
         job.start_pass(self.shape[0])
         stopped: list[bool] = []
 
-        def visit_share(shares: list[list[tuple[int, Block]]], offset: int, thread: int) -> None:
+        def visit_share(shares: Sequence[Share], thread: int) -> None:
             for first, block in shares[thread]:
                 if stopped:
                     return
-                visit(thread, block, offset + first, slice(offset + first, offset + first + block.shape[0]))
+                visit(thread, block, first, slice(first, first + block.shape[0]))
                 job.advance(block.shape[0])
 
-        offset = 0
-        with contextlib.closing(self.slabs()) as slabs:
-            for slab in slabs:
-                if slab.shape[0]:
-                    n_blocks = max(1, math.ceil((count_entries(slab) + slab.shape[0]) / block_entries))
-                    shares = self._shares(slab, n_threads, n_blocks)
-                    work = functools.partial(visit_share, shares, offset)
-                    run_parallel(work, len(shares), on_error=lambda: stopped.append(True))
-                    offset += slab.shape[0]
+        with contextlib.closing(self._rounds(n_threads, block_entries)) as rounds:
+            for shares in rounds:
+                run_parallel(functools.partial(visit_share, shares), len(shares), on_error=lambda: stopped.append(True))
+
+    @abc.abstractmethod
+    def _overlaps(self, out: np.ndarray) -> bool:
+        """Whether writing to ``out`` would change the rows."""
 
     def _prepared(self, block: Block) -> Block:
         return block if isinstance(block, SparseBlock) else block.astype(self.dtype, copy=False)
@@ -150,6 +152,10 @@ class LocalMatrix(Matrix):
     ) -> Any:
         shape = (self.shape[0], n_columns)
         result = self.job.new_result(shape, dtype) if out is None else check_out(out, shape, dtype)
+        if out is not None:
+            if self._overlaps(out):
+                raise ValueError("out shares memory with the input, which is only read. Pass a separate array.")
+            function = dropping_pages(function, out, self.job)
 
         def visit(_: int, block: Block, first_row: int, rows: slice) -> None:
             function(result[rows], self._prepared(block), first_row, *[side[rows] for side in sides])
@@ -188,25 +194,16 @@ class InMemory(LocalMatrix):
         self.is_sparse = isinstance(block, SparseBlock)
         self.dtype = result_dtype(block.data.dtype if isinstance(block, SparseBlock) else block.dtype)
         self.n_entries = count_entries(block)
-        self._known_shares: dict[tuple[int, int], list[list[tuple[int, Block]]]] = {}
+        self._known_shares: dict[tuple[int, float], list[Share]] = {}
 
-    def slabs(self) -> Generator[Block, None, None]:
-        yield self.block
+    def _rounds(self, n_threads: int, block_entries: float) -> Generator[Sequence[Share], None, None]:
+        if (n_threads, block_entries) not in self._known_shares:
+            self._known_shares[n_threads, block_entries] = deal(self.block, n_threads, block_entries)
+        if self.shape[0]:
+            yield self._known_shares[n_threads, block_entries]
 
-    def _shares(self, slab: Block, n_threads: int, n_blocks: int) -> list[list[tuple[int, Block]]]:
-        if (n_threads, n_blocks) not in self._known_shares:
-            self._known_shares[n_threads, n_blocks] = super()._shares(slab, n_threads, n_blocks)
-        return self._known_shares[n_threads, n_blocks]
-
-    def check_apart(self, out: Any) -> None:
-        """Refuse an ``out`` that would overwrite the input while it is being read."""
-        values = self.block.data if isinstance(self.block, SparseBlock) else self.block
-        if isinstance(out, np.ndarray) and np.may_share_memory(out, values):
-            raise ValueError("out shares memory with the input, which is only read. Pass a separate array.")
-
-    def map(self, function: Callable[..., object], n_columns: int, dtype: Any, **options: Any) -> Any:
-        self.check_apart(options.get("out"))
-        return super().map(function, n_columns, dtype, **options)
+    def _overlaps(self, out: np.ndarray) -> bool:
+        return np.may_share_memory(out, self.block.data if isinstance(self.block, SparseBlock) else self.block)
 
 
 def check_out(out: Any, shape: tuple[int, ...], dtype: Any) -> np.ndarray:

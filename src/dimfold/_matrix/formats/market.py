@@ -13,6 +13,7 @@ from dimfold._kernels.job import Job
 from dimfold._matrix.formats.files import File
 from dimfold._matrix.sources.base import Source
 from dimfold._matrix.sources.loaded import Content, Loaded
+from dimfold._matrix.sources.rows import as_rows
 
 _OF_INTEGERS = b"0123456789+- \t\r\n"
 _OF_REALS = _OF_INTEGERS + b".eEnNaAiIfFtTyY"  # with the letters of nan and infinity
@@ -31,12 +32,12 @@ def _read_header(stream: IO[bytes]) -> tuple[bytes, int]:
 
 
 class _Screened(io.RawIOBase):
-    """The file on its way to SciPy, whose parser would read ``1,5`` and ``1D5`` as 1. It ends at the first such fault."""
+    """The file on its way to SciPy, which would read ``1,5`` and ``1D5`` as 1. It ends at the first such fault."""
 
     def __init__(self, stream: IO[bytes], allowed: bytes) -> None:
         header, self._line = _read_header(stream)
         self._stream, self._allowed = stream, allowed
-        self._pending = io.BytesIO(header[:-1] + b"\n")
+        self._pending = io.BytesIO(header)
         self.fault: BaseException | None = None
 
     def readable(self) -> bool:
@@ -74,7 +75,7 @@ def _load(file: File, allowed: bytes, transposed: bool, columns: np.ndarray | No
             if screened.fault is not None:
                 raise screened.fault
     matrix = matrix.T if transposed else matrix
-    return Content(np.ascontiguousarray(matrix) if isinstance(matrix, np.ndarray) else matrix.tocsr(), columns)
+    return Content(np.ascontiguousarray(matrix) if isinstance(matrix, np.ndarray) else as_rows(matrix, "it"), columns)
 
 
 def open_market(file: File, transposed: bool = False, columns: np.ndarray | None = None) -> Source:
@@ -90,7 +91,7 @@ def open_market(file: File, transposed: bool = False, columns: np.ndarray | None
         peak = 2 * n_rows * n_columns * value_bytes
     else:  # as coordinates and as rows, and for a symmetric file with its mirror image
         index_bytes = 4 if max(*shape, 2 * n_entries) < 2**31 else 8
-        peak = n_entries * (3 * index_bytes + 2 * value_bytes) * (1 if symmetry == "general" else 3) + 16 * shape[0]
+        peak = n_entries * (3 * index_bytes + 3 * value_bytes) * (1 if symmetry == "general" else 3) + 16 * shape[0]
     allowed = _OF_INTEGERS if field.endswith("integer") else _OF_REALS
     return Loaded(file, partial(_load, file, allowed, transposed, columns), peak + min(file.size, 8_000_000), shape)
 

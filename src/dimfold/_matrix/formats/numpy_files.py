@@ -25,7 +25,7 @@ _LOCAL_HEADER = struct.Struct("<26xHH")
 
 
 class _Array:
-    """The ``.npy`` array that starts at the current position of ``stream``. One in Fortran order reads as its transpose."""
+    """The ``.npy`` array that starts where ``stream`` stands. One in Fortran order reads as its transpose."""
 
     def __init__(self, stream: IO[bytes], file: File, size: int, is_deflated: bool = False) -> None:
         origin = stream.tell()

@@ -24,8 +24,12 @@ _NPZ, _NPY, _HDF5, _MARKET, _SVMLIGHT, _TABLE = (
 )
 _SIGNATURES = {b"PK\3\4": _NPZ, b"\x93NUMPY": _NPY, b"\x89HDF\r\n\x1a\n": _HDF5}
 _SUFFIXES = {
-    **{".npz": _NPZ, ".npy": _NPY, ".h5ad": _HDF5, ".h5": _HDF5, ".hdf5": _HDF5, ".mtx": _MARKET},
-    **{".svm": _SVMLIGHT, ".svmlight": _SVMLIGHT, ".libsvm": _SVMLIGHT, ".csv": _TABLE, ".tsv": _TABLE},
+    ".npz": _NPZ,
+    ".npy": _NPY,
+    ".mtx": _MARKET,
+    **dict.fromkeys((".h5ad", ".h5", ".hdf5"), _HDF5),
+    **dict.fromkeys((".svm", ".svmlight", ".libsvm"), _SVMLIGHT),
+    **dict.fromkeys((".csv", ".tsv"), _TABLE),
 }
 _SVMLIGHT_LINE = re.compile(rb"[^\s:]*([ \t]+(qid|-?\d+):[^\s:]+)+\s*")
 
@@ -48,7 +52,7 @@ def _kind_of(file: File) -> str:
         raise ValueError("it is neither UTF-8 text nor a .npz, .npy, .h5ad or 10x file")
     if text.lstrip().lower().startswith(b"%%matrixmarket"):
         return _MARKET
-    # The first line with more than one word, less its last if it was cut short.
+    # The start of the first line that has more than one word, without a pair that has been cut in two.
     lines = (line.partition(b"#")[0] for line in text.splitlines())
     line = next((line for line in lines if len(line.split()) > 1), b"")
     return _SVMLIGHT if _SVMLIGHT_LINE.fullmatch(re.sub(rb"(?<=.{999}) .*", b"", line, count=1)) else _TABLE
@@ -89,6 +93,8 @@ def open_matrix(
             kind = named
         if named != kind:
             raise ValueError(f"it is named as {named}, but begins like {kind}. Check it, and correct its extension")
+        if kind in (_MARKET, _SVMLIGHT) and re.search(rb"\r[^\r\n]", next(file.chunks())):
+            raise ValueError("its lines end in a bare carriage return. Save it with Unix or Windows line endings")
         for option, given, kinds in (
             ("key", key is not None, (_NPZ, _HDF5)),
             ("n_features", n_features is not None, (_SVMLIGHT,)),

@@ -16,7 +16,7 @@ from dimfold._matrix.formats.files import File, optional
 from dimfold._matrix.sources.base import Source
 from dimfold._matrix.sources.loaded import Content, Loaded
 
-_SAMPLE_LINES = 200
+_SAMPLE_CHARACTERS = 30_000
 _MISSING = ["", "NA", "N/A", "NaN", "NULL", "None", "#N/A", "<NA>", "-nan", "?"]
 _MISSING_FOLDED = {word.lower() for word in _MISSING}
 _TRUTHS = {"true": 1.0, "false": 0.0}
@@ -24,9 +24,10 @@ _PLAIN = r"[+-]?(\d+{0}?\d*|{0}\d+)(e[+-]?\d+)?|[+-]?inf(inity)?"
 _NUMBERS = {mark: re.compile(_PLAIN.format(re.escape(mark)), re.IGNORECASE) for mark in ".,"}
 # A number as it is typed or displayed: with a currency, a unit, brackets or groups of digits. A date is not one.
 _DRESSED = re.compile(
-    r"""(?!\d+\.\d+\.(\d\d|\d{4})$)[^\w/:]*(\d[\d.,'\u2019\s]*(e[+-]?\d+)?)[^\w/:]*(\s[a-z]{1,3})?""", re.I
+    r"""(?!\d+\.\d+\.(\d\d|\d{4})$)[^\w/:]*(\d[\d.,'\u2019\uff0c\uff0e\s]*(e[+-]?\d+)?)[^\w/:]*(\s[a-z]{1,3})?""", re.I
 )
 _LABEL_NAME = re.compile(r"(.*[\s_.])?id|index|label|unnamed: 0", re.IGNORECASE)
+_COMMENT = re.compile(r"#\s")
 _TOTAL = re.compile(r"(grand |sub)?totals?:?|sum:?", re.IGNORECASE)
 
 
@@ -60,10 +61,10 @@ def _is_number(cell: str, decimal: str) -> bool:
     return value is not None and value == value
 
 
-def _usual_width(records: list[list[str]]) -> tuple[int, int]:
-    """The most common number of cells in a record, and how many records have it."""
-    widths = collections.Counter(len(record) for record in reversed(records) if "".join(record).strip())
-    return widths.most_common(1)[0] if widths else (0, 0)
+def _usual_width(records: list[list[str]]) -> int:
+    rows = [record for record in records if "".join(record).strip() and not _COMMENT.match(record[0])]
+    widths = collections.Counter(len(record) for record in reversed(rows))
+    return widths.most_common(1)[0][0] if widths else 0
 
 
 def _separator(lines: list[str]) -> str:
@@ -86,12 +87,14 @@ def _decimal_mark(cells: list[str], separator: str) -> str:
 
 def _is_header(first: list[str], body: list[list[str]], decimal: str) -> bool:
     numeric = [any(_is_number(record[column], decimal) for record in body) for column in range(len(first))]
-    values = [_value(cell, decimal) for cell, is_data in zip(first, numeric, strict=True) if is_data]
-    if not values:
+    cells = list(itertools.compress(first, numeric))
+    if not cells:
         return not any(_is_number(cell, decimal) for cell in first)
-    if any(value is None for value in values):
-        if 2 * sum(value is None for value in values) < len(values) and values[0] is not None:
-            raise ValueError("its first row holds both numbers and text. Pass header=True or header=False")
+    values = [_value(cell, decimal) for cell in cells]
+    if words := [cell for cell, value in zip(cells, values, strict=True) if value is None]:
+        n_names = sum(not _DRESSED.fullmatch(word.strip()) for word in words)
+        if n_names <= sum(_is_number(cell, decimal) for cell in cells) and not _LABEL_NAME.fullmatch(words[0].strip()):
+            raise ValueError(f"its first row has {words[0]!r} among numbers. If that row holds names, pass header=True")
         return True
     # Names that are numbers: pandas counts from 0 after an empty corner, and years or wavelengths rise.
     numbers = np.array([value for value in values if value == value])
@@ -109,23 +112,27 @@ def _is_header(first: list[str], body: list[list[str]], decimal: str) -> bool:
 
 def _dialect(file: File, header: bool | None) -> _Dialect:
     with _text(file) as text:
-        lines = list(itertools.islice(text, max(5, min(_SAMPLE_LINES, 2_000_000 // (1 + len(text.readline()))))))
-        text.seek(0)
-        lines = list(itertools.islice(text, len(lines) + 1))
+        lines = text.readlines(_SAMPLE_CHARACTERS)
+        lines += itertools.islice(text, 5)
     separator = _separator([line for line in lines if not line.startswith("#")] or lines)
-    records = list(_records(lines, separator))
-    width, _ = _usual_width(records)
+    records = list(_records((re.sub("^# ", "#\t", line) if separator == " " else line for line in lines), separator))
+    width = _usual_width(records)
     decimal = _decimal_mark([cell.strip() for record in records for cell in record], separator)
 
-    def is_preamble(record: list[str]) -> bool:
+    def is_preamble(record: list[str], following: list[str]) -> bool:
         filled = [cell for cell in record if cell.strip()]
-        if any(_is_number(cell, decimal) for cell in filled) and not record[0].startswith("#"):
+        has_numbers = any(_is_number(cell, decimal) for cell in filled)
+        if filled and record[0].startswith("#"):  # a comment, unless it names the columns or is a row labelled so
+            is_last = any(_is_number(cell, decimal) for cell in following) and not following[0].startswith("#")
+            return len(record) != width or not is_last or (has_numbers and bool(_COMMENT.match(record[0])))
+        if has_numbers:
             return False
         if not filled or len(record) < width - 1 or record[0].lower().startswith("sep="):
             return True
         return width > 1 and len(filled) == 1 and bool(record[0].strip())
 
-    start = next((number for number, record in enumerate(records) if not is_preamble(record)), len(records))
+    pairs = itertools.pairwise([*records, []])
+    start = next((number for number, pair in enumerate(pairs) if not is_preamble(*pair)), len(records))
     if start == len(records):
         raise ValueError("it holds no rows of numbers")
     first, body = records[start], [record for record in records[start + 1 :] if len(record) == width]
@@ -203,8 +210,6 @@ def _numbers(cells: Any, name: str, dialect: _Dialect, line_numbers: list[int]) 
             f"line {line_numbers[row]} has {texts[codes[row]]!r} in column {name}, which holds numbers. Write it as a "
             f"plain number such as 1234{dialect.decimal}5, or leave the cell empty if it is unknown"
         )
-    if totals := [code for code, text in enumerate(texts) if _TOTAL.fullmatch(text) and code == codes[-1]]:
-        raise ValueError(f"line {line_numbers[-1]} is labelled {texts[totals[0]]!r}, not as a sample. Remove that line")
     return None
 
 
@@ -223,10 +228,16 @@ def _load(file: File, dialect: _Dialect, _: Job) -> Content:
             keep_default_na=False,
             float_precision="round_trip",
         )
+    if not len(frame):
+        raise ValueError("it holds no rows of numbers")
     data = {}
     for number, cells in frame.items():
         name = "" if dialect.names is None else dialect.names[number]
-        if dialect.names is not None and (_LABEL_NAME.fullmatch(name) or (number == 0 and not name)):
+        if isinstance(last := cells.iloc[-1], str) and _TOTAL.fullmatch(last.strip()):
+            raise ValueError(f"line {body.line_numbers[-1]} is labelled {last!r}, not as a sample. Remove that line")
+        if dialect.names is not None and number == 0 and not name:  # row names, as pandas and R write them
+            continue
+        if _LABEL_NAME.fullmatch(name) and (cells.dtype.kind != "f" or not (cells % 1).any()):
             continue
         title = repr(name) if name else str(number + 1)
         values = cells.to_numpy() if cells.dtype.kind in "biuf" else _numbers(cells, title, dialect, body.line_numbers)
@@ -238,8 +249,8 @@ def _load(file: File, dialect: _Dialect, _: Job) -> Content:
             del data[number]
     while dialect.names is None and data and np.isnan(data[max(data)]).all():
         del data[max(data)]
-    if not data or not len(frame):
-        raise ValueError("it holds no column of numbers" if len(frame) else "it holds no rows of numbers")
+    if not data:
+        raise ValueError("it holds no column of numbers")
     rows = np.stack(list(data.values()), axis=1, dtype=np.float64)
     return Content(rows, None if dialect.names is None else np.array([dialect.names[n] for n in data], dtype=object))
 

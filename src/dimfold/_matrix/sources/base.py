@@ -5,7 +5,7 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse
@@ -13,20 +13,31 @@ import scipy.sparse
 from dimfold._kernels.job import Job
 from dimfold._matrix.mapped import HUGE_PAGE
 from dimfold._matrix.sources.foreign import ForeignBlocks, changed
-from dimfold._matrix.sources.rows import Form, Reader, Rows, as_rows, merged, row_range, size_in_bytes, stack, writable
+from dimfold._matrix.sources.rows import Form, Reader, Rows, as_rows, merged, row_range, size_in_bytes, stack, tidy_copy
 
 # A block, padded a little, fills whole huge pages of a scratch file. Those are mapped ten times faster than small ones.
 _BLOCK_BYTES = 4 * HUGE_PAGE - 1024
 _LEAST_BLOCK_BYTES = 16_000
 _MOST_BUFFER_BYTES = 128_000_000
+_BUFFER_SHARE = 0.25
 _PROBE_ROWS = 16
 
 
-def buffers(job: Job) -> tuple[int, int]:
-    """How many blocks a job may hold at once, and the bytes of each. Together they take a quarter of its memory."""
-    count = max(4, 2 * job.n_threads)
-    total = job.room(4 * min(count * _BLOCK_BYTES, _MOST_BUFFER_BYTES)) // 4
-    return count, max(_LEAST_BLOCK_BYTES, total // count)
+class Buffers(NamedTuple):
+    """The blocks that a job may hold at once."""
+
+    total_bytes: int
+    block_bytes: int
+    share: float
+    """Of ``max_memory``, or 0 once they have their full size."""
+
+    @classmethod
+    def of(cls, job: Job) -> "Buffers":
+        count = max(4, 2 * job.n_threads)
+        full_size = min(count * _BLOCK_BYTES, _MOST_BUFFER_BYTES)
+        total = int(job.room(full_size / _BUFFER_SHARE) * _BUFFER_SHARE)
+        block_bytes = max(_LEAST_BLOCK_BYTES, total // count)
+        return cls(count * block_bytes, block_bytes, _BUFFER_SHARE * (total < full_size))
 
 
 class Source(abc.ABC):
@@ -81,7 +92,7 @@ class Source(abc.ABC):
 
     def read(self, job: Job, n_bytes: int | None = None) -> Reader:
         """``stream``, with small blocks joined and never more rows than ``shape`` promised."""
-        n_bytes = n_bytes or buffers(job)[1]
+        n_bytes = n_bytes or Buffers.of(job).block_bytes
         expected = self.n_rows if self.is_measured else None
         n_rows = 0
         for rows in merged(self.stream(job, n_bytes), n_bytes):
@@ -96,7 +107,7 @@ class Source(abc.ABC):
         """Yield the rows in order, a few megabytes at a time, as CSR or NumPy arrays that are the caller's to keep."""
         with Job(max_memory=max_memory) as job:
             for rows in self.read(job):
-                yield writable(rows)
+                yield tidy_copy(rows)
 
     def tocsr(self) -> Any:
         """Load the whole matrix as a ``csr_array``. NaN and stored zeros stay; the zeros of a dense source do not."""
@@ -104,7 +115,7 @@ class Source(abc.ABC):
             if self.is_measured and self.is_sparse:
                 job.new_result((2 * self.n_entries * self.form.entry_bytes,), np.uint8)  # refused if it cannot fit
             blocks = [rows if scipy.sparse.issparse(rows) else scipy.sparse.csr_array(rows) for rows in self.read(job)]
-        return writable(stack(blocks or [self.form._replace(is_sparse=True).empty()]))
+        return tidy_copy(stack(blocks or [self.form._replace(is_sparse=True).empty()]))
 
     def map_blocks(self, function: Callable[[Any], Any]) -> "Source":
         """A source whose blocks are ``function(block)``, computed when they are read.
@@ -171,7 +182,7 @@ class _Mapped(Source):
         # The function may make its rows far larger, so the last result decides how many it gets next.
         step, done = _PROBE_ROWS, 0
         for rows in self._parent.read(job, n_bytes // 2):
-            rows, first = writable(rows), 0
+            rows, first = tidy_copy(rows), 0
             while first < rows.shape[0]:
                 count = min(step, rows.shape[0] - first)
                 name = f"The block that map_blocks made from rows {done} to {done + count - 1}"

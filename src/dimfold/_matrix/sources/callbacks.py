@@ -78,7 +78,7 @@ def from_blocks(make_blocks: Callable[[], Iterable[Any]]) -> Source:
     """
     if not callable(make_blocks):
         raise TypeError(
-            f"from_blocks takes a function that returns a fresh iterator of blocks, not a {type(make_blocks).__name__}, "
+            f"from_blocks takes a function that returns a fresh iterator, not a {type(make_blocks).__name__}, "
             "because the blocks may be needed again. For a list, pass lambda: blocks."
         )
     return _FromBlocks(make_blocks)
@@ -129,7 +129,7 @@ class _ColumnsAsRows(Source):
 def from_columns(get_column: Callable[[int], Any], shape: tuple[int, int]) -> Source:
     """A source of the given ``shape`` whose column j is ``get_column(j)``, a dense or sparse vector.
 
-    A fit fetches each column once, and column 0 once more to learn the type, and sorts them into rows on a scratch file.
+    A fit fetches each column once (column 0 twice, to learn the type), and sorts them into rows on a scratch file.
     """
     if not callable(get_column):
         raise TypeError(f"from_columns takes a function that returns column j, not a {type(get_column).__name__}.")

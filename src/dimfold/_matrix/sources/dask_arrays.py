@@ -46,7 +46,7 @@ class _Pass:
     def __init__(self, matrix: "DaskMatrix", function: Callable[..., object], options: dict[str, Any]) -> None:
         self.function, self.options, self.checks = function, options, matrix.checks
         self.form = Form(matrix.shape[1], matrix.dtype, True)
-        self.max_memory = matrix.job._max_memory  # None is measured on the worker
+        self.max_memory = matrix.job.given_memory  # None is measured on the worker
 
     def bind(self, job: Job, first: int, end: int, chunks: list[Any], is_sparse: bool | None) -> InMemory:
         name = f"The chunk of rows {first} to {end - 1}"

@@ -21,7 +21,7 @@ _SORTING_ROOM = 6
 
 @contextlib.contextmanager
 def run_size(source: Source, job: Job, n_bytes: int) -> Iterator[int]:
-    """The bytes of one run. Each block takes a read from each run, so a huge matrix gets longer runs if there is room."""
+    """The bytes of one run. Each block takes a read from each run, so a huge matrix gets longer ones if they fit."""
     own = n_bytes // 2
     wanted = math.isqrt(20_000 * source.n_entries * source.form.entry_bytes)
     extra = max(0, min(wanted - own, job.room(4 * _SORTING_ROOM * wanted) // (4 * _SORTING_ROOM)))
@@ -34,7 +34,7 @@ def _stable_order(keys: np.ndarray, limit: int) -> np.ndarray:
 
 
 def rows_from_entries(chunks: Iterable[Entries], n_rows: int, form: Form, job: Job, n_bytes: int) -> Reader:
-    """CSR blocks from entries in any order. A run is sorted into bins of rows, and begins with where each bin starts."""
+    """CSR blocks from entries in any order. A run is sorted into bins of rows, and says where each bin starts."""
     shift = (max(0, n_rows - 1) // min(65_535, max(64, n_bytes // 64))).bit_length()
     n_bins = (max(0, n_rows - 1) >> shift) + 1
     record = np.dtype([("row", index_dtype(n_rows)), ("column", index_dtype(form.n_columns)), ("value", form.dtype)])

@@ -150,6 +150,10 @@ def as_rows(block: Any, name: str) -> Rows:
     if not scipy.sparse.issparse(block):
         return dense_numbers(block, name, allow_complex=True)
     indptr, indices, data, (_, n_columns) = sparse_rows(block, name, allow_complex=True)
+    if block.format == "coo" and indptr[-1] < block.nnz:  # SciPy has added duplicates, which IncompletePCA must see
+        order = np.argsort(block.row, kind="stable")
+        indptr = np.searchsorted(block.row[order], np.arange(block.shape[0] + 1))
+        indices, data = block.col[order], block.data[order].astype(data.dtype)
     try:
         check_indices(indices[: indptr[-1]], n_columns)
     except ValueError as error:
@@ -166,7 +170,18 @@ def copy_as(rows: Rows, form: Form) -> Rows:
     return copied if form.is_sparse else copied.toarray()
 
 
-def writable(rows: Rows) -> Rows:
-    """Rows that a caller may change in place. A source marks as read-only whatever it keeps."""
+def tidy_copy(rows: Rows) -> Rows:
+    """Rows that a caller may change in place, sorted and with duplicates added up.
+
+    A source marks as read-only whatever it keeps, so other arrays need no copy.
+    """
     arrays = [rows] if isinstance(rows, np.ndarray) else [rows.indptr, rows.indices, rows.data]
-    return rows if all(array.flags.writeable for array in arrays) else copy_as(rows, Form.of(rows))
+    if not all(array.flags.writeable for array in arrays):
+        rows = copy_as(rows, Form.of(rows))
+    if isinstance(rows, np.ndarray) or rows.has_canonical_format:
+        return rows
+    dtype, rows.data = rows.dtype, rows.data.astype(result_dtype(rows.dtype), copy=False)
+    rows.sum_duplicates()
+    if dtype != rows.dtype and np.array_equal(narrowed := rows.data.astype(dtype), rows.data):  # no sum wraps around
+        rows.data = narrowed
+    return rows

@@ -40,7 +40,7 @@ class Scratch:
             raise OSError(
                 error.errno,
                 f"Could not write {format_size(self.size)} of scratch data to the temporary folder "
-                f"{tempfile.tempdir or ''} ({error.strerror}). Free some disk space, or set TMPDIR to a folder with more",
+                f"{tempfile.tempdir or ''} ({error.strerror}). Free some disk space, or point TMPDIR elsewhere",
             ) from None
         return offset
 

@@ -17,14 +17,12 @@ import numpy as np
 
 from dimfold._kernels.job import Job
 from dimfold._kernels.memory import available_memory
-from dimfold._matrix.blocks import Block, SparseBlock, count_entries, result_dtype, split_rows
-from dimfold._matrix.seam import InMemory, LocalMatrix
-from dimfold._matrix.sources.base import Source, buffers
+from dimfold._matrix.blocks import Block, SparseBlock, count_entries, result_dtype
+from dimfold._matrix.seam import InMemory, LocalMatrix, Share, deal
+from dimfold._matrix.sources.base import Buffers, Source
 from dimfold._matrix.sources.loaded import Loaded
 from dimfold._matrix.sources.rows import Reader, Rows, size_in_bytes
 from dimfold._matrix.sources.scratch import Spool
-
-Share = Iterable[tuple[int, Block]]
 
 # Nanoseconds a byte: to map it, to copy it from the page cache, to read it from a solid-state disk, to decode it.
 _MAP_COST, _COPY_COST, _DISK_COST, _DECODE_COST = 0.01, 0.08, 1.0, 5.0
@@ -125,9 +123,8 @@ class StreamedMatrix(LocalMatrix):
             for number, part, count in tasks:
                 first, end = self._bounds[number : number + 2]
                 slab = _unchecked(fetch(first, end)) if fetch else self._spool.block(number)  # type: ignore[union-attr]
-                n_blocks = max(1, math.ceil((count_entries(slab) + end - first) / (count * block_entries)))
-                for offset, block in split_rows(slab, count * n_blocks)[part::count]:
-                    yield first + offset, block
+                for share in deal(slab, count, block_entries, first)[part : part + 1]:
+                    yield from share
 
     def _parallel_round(self, n_threads: int, block_entries: float) -> Generator[Sequence[Share], None, None]:
         n_blocks = len(self._bounds) - 1
@@ -152,9 +149,7 @@ class StreamedMatrix(LocalMatrix):
             fetch()
             while upcoming:
                 slab = upcoming.pop()
-                n_blocks = max(1, math.ceil((count_entries(slab) + slab.shape[0]) / block_entries))
-                parts = [(first + row, part) for row, part in split_rows(slab, n_threads * -(-n_blocks // n_threads))]
-                shares: list[Share] = [parts[thread::n_threads] for thread in range(min(n_threads, len(parts)))]
+                shares = deal(slab, n_threads, block_entries, first)
                 if spool is not None:
                     shares[-1] = itertools.chain(shares[-1], _lazily(partial(spool.add, slab)))
                 # The first share runs on the calling thread, where the caller's cursors and connections belong.
@@ -173,15 +168,10 @@ class StreamedMatrix(LocalMatrix):
             return self._parallel_round(n_threads, block_entries)
         return self._reading_rounds(n_threads, block_entries)
 
-    def slabs(self) -> Generator[Block, None, None]:
-        with contextlib.closing(self._rounds(1, math.inf)) as rounds:
-            for shares in rounds:
-                for _, block in itertools.chain(*reversed(shares)):
-                    yield block
+    def _overlaps(self, out: np.ndarray) -> bool:
+        return self._source.overlaps(out)
 
     def map(self, function: Callable[..., object], n_columns: int, dtype: Any, **options: Any) -> Any:
-        if isinstance(out := options.get("out"), np.ndarray) and self._source.overlaps(out):
-            raise ValueError("out shares memory with the input, which is only read. Pass a separate array.")
         self._once = True  # a job that starts with a map is a transform, which has no second pass
         return super().map(function, n_columns, dtype, **options)
 
@@ -199,15 +189,17 @@ def bind(source: Source, job: Job, check: Callable[..., Block], once: bool = Fal
     """
     if isinstance(source, Loaded):
         return _in_memory(source.content(job).rows, job, check)
-    count, n_bytes = buffers(job)
+    total_bytes, n_bytes, share = Buffers.of(job)
+    job.reserved, job.reserved_share = total_bytes, share
     matrix = StreamedMatrix(source, job, n_bytes, check, once)
     with contextlib.ExitStack() as held:
-        held.enter_context(job.holding(count * n_bytes, "Reading the source"))
+        held.enter_context(job.holding(total_bytes, "Reading the source"))
         if not source.is_measured or source.n_entries * source.form.entry_bytes + 8 * source.n_rows <= n_bytes:
             with contextlib.closing(source.read(job, n_bytes)) as reader:
                 head = list(itertools.islice(reader, 2))
                 if len(head) < 2:
                     held.close()
+                    job.reserved, job.reserved_share = 0, 0.0
                     return _in_memory(head[0] if head else source.form.empty(), job, check)
                 matrix.spool_all(_resumed(head, reader))
         job.enter_context(held.pop_all())
