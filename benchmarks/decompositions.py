@@ -103,8 +103,11 @@ def sklearn_truncated_svd(k: int, algorithm: str = "randomized") -> Contender:
     return fit_transform(lambda: require("sklearn.decomposition").TruncatedSVD(k, **options))
 
 
-def scipy_svds(k: int, solver: str, **options: Any) -> Contender:
-    return lambda A: lambda: svds(A, k, solver=solver, tol=SVDS_TOL, rng=0, **options)
+def scipy_svds(k: int, solver: str, which: str = "largest") -> Contender:
+    # PROPACK gives up once its basis holds maxiter vectors. Its default, 10 k, is too few where k is small.
+    maxiter = max(400, 10 * k) if solver == "propack" else None
+    end = {"largest": "LM", "smallest": "SM"}[which]
+    return lambda A: lambda: svds(A, k, which=end, solver=solver, tol=SVDS_TOL, maxiter=maxiter, rng=0)
 
 
 def scipy_eigsh(k: int, which: str) -> Contender:

@@ -36,8 +36,16 @@ def status_megabytes(status: str, field: str) -> float:
     return int(re.findall(rf"{field}:\s*(\d+) kB", status)[0]) * 1024 / 1e6
 
 
+def wait_for_idle_threads() -> None:
+    """BLAS's threads spin for a while after their last product, and would take cores from the next contender."""
+    for _ in range(100):
+        before = time.process_time()
+        time.sleep(0.005)
+        if time.process_time() - before < 0.0005:
+            return
+
+
 def run_once(call: Callable[[], Any]) -> SelfTimed:
-    ctypes.CDLL(None).malloc_trim(0)  # or the call could reuse, unseen, what earlier ones have freed
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = status_megabytes(Path("/proc/self/status").read_text(), "VmRSS")
     start = time.perf_counter()
@@ -47,6 +55,12 @@ def run_once(call: Callable[[], Any]) -> SelfTimed:
         return result
     added = status_megabytes(Path("/proc/self/status").read_text(), "VmHWM") - before
     return SelfTimed(result, time_quick_call(call) if seconds < QUICK_SECONDS else seconds, added)
+
+
+def first_run(call: Callable[[], Any]) -> SelfTimed:
+    """The run whose memory counts: the heap holds nothing freed, which the call could reuse unseen."""
+    ctypes.CDLL(None).malloc_trim(0)
+    return run_once(call)
 
 
 def time_quick_call(call: Callable[[], Any]) -> float:
@@ -60,18 +74,17 @@ def judged(case: Case, data: Any, run: SelfTimed) -> Measurement:
     return Measurement(run.seconds, max(run.megabytes, 0), error, case.passes(run.result) if case.passes else None)
 
 
-def best_of(call: Callable[[], Any], n_runs: int, best: SelfTimed) -> SelfTimed:
-    for _ in range(n_runs):
-        best = min(best, run_once(call), key=lambda run: run.seconds)
-    return best
+def repeated(call: Callable[[], Any], first: SelfTimed, n_runs: int) -> SelfTimed:
+    return first._replace(seconds=min([first.seconds, *(run_once(call).seconds for _ in range(n_runs - 1))]))
 
 
 def measure_ours(case: Case, data: Any, n_runs: int = RUNS) -> Measurement:
     if isinstance(case.ours, Script):
         return measure_script(case.ours, data)
     call = case.ours(data)
+    wait_for_idle_threads()
     call()  # compiles
-    return judged(case, data, best_of(call, n_runs - 1, run_once(call)))
+    return judged(case, data, repeated(call, first_run(call), n_runs))
 
 
 def measure_peer(case: Case, peer: Contender, data: Any, fastest: float, n_runs: int = RUNS) -> Measurement:
@@ -79,14 +92,15 @@ def measure_peer(case: Case, peer: Contender, data: Any, fastest: float, n_runs:
     if isinstance(peer, Script):
         return measure_script(peer, data)
     call = peer(data)
+    wait_for_idle_threads()
     tries = {}
     for blas_threads in (None, 1):
         with threadpool_limits(blas_threads, "blas"):
-            tries[blas_threads] = run_once(call)
+            tries[blas_threads] = first_run(call)
     blas_threads, best = min(tries.items(), key=lambda item: item[1].seconds)
     if best.seconds < min(ONE_RUN_OVER_SECONDS, FAR_BEHIND * fastest):
         with threadpool_limits(blas_threads, "blas"):
-            best = best_of(call, n_runs - 1, best)
+            best = repeated(call, best, n_runs)
     return judged(case, data, best)
 
 

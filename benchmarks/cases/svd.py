@@ -34,13 +34,10 @@ def with_missed_values(error: Callable[..., float], workload: str, function: str
     return larger_error
 
 
-def case(function: str, workload: str, k: int, target: Target, which: str = "largest", **svds_options: Any) -> Case:
+def case(function: str, workload: str, k: int, target: Target, which: str = "largest") -> Case:
     if function == "svd":
-        ours, error, code = our_svd(k, which), svd_error, {"largest": "LM", "smallest": "SM"}[which]
-        peers = {
-            "PROPACK": scipy_svds(k, "propack", which=code, **svds_options),
-            "ARPACK": scipy_svds(k, "arpack", which=code),
-        }
+        ours, error = our_svd(k, which), svd_error
+        peers = {solver.upper(): scipy_svds(k, solver, which) for solver in ("propack", "arpack")}
     else:
         ours, error, peers = our_eigh(k, which), eigh_error, {"ARPACK": scipy_eigsh(k, which)}
     return Case(
@@ -55,16 +52,15 @@ def case(function: str, workload: str, k: int, target: Target, which: str = "lar
     )
 
 
-# PROPACK gives up once its basis holds ``maxiter`` vectors, 10 k by default, so the harder cases allow it more.
 CASES = [
     case("svd", "tall", 10, LARGE),
-    case("svd", "flat", 10, LARGE, maxiter=400),
+    case("svd", "flat", 10, LARGE),
     case("svd", "cells", 20, LARGE),
     case("svd", "text", 20, LARGE),
     case("svd", "gcide", 20, LARGE),
     case("eigh", "graph", 20, LARGE),
-    case("svd", "illc1850", 6, SMALL, maxiter=100),
-    case("svd", "illc1850", 6, SMALL, "smallest", maxiter=712),
+    case("svd", "illc1850", 6, SMALL),
+    case("svd", "illc1850", 6, SMALL, "smallest"),
     case("svd", "wrld", 58, SMALL),
     case("svd", "mhd1280b", 10, SMALL),
     case("eigh", "mhd1280b", 10, SMALL),

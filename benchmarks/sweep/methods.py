@@ -109,7 +109,7 @@ def svd(name: str, k: int = K) -> Case:
         return u[:, :k], s[:k], vt[:k]
 
     peers = {
-        "PROPACK": on_floats(contenders.scipy_svds(k, "propack", maxiter=max(200, 10 * k))),
+        "PROPACK": on_floats(contenders.scipy_svds(k, "propack")),
         "ARPACK": on_floats(contenders.scipy_svds(k, "arpack")),
         "LAPACK": only_if(lambda A: not issparse(A) and suits_lapack(A), lambda A: partial(lapack, A)),
     }
@@ -215,7 +215,7 @@ def cases_of(name: str) -> Iterator[Case]:
         yield from (eigh(name, k) for k in (1, K, 50))
         yield from (eigh(name, which=which) for which in ("smallest", "magnitude"))
     if name in ("100k", "base", "wide", "dense-square"):
-        for k in (1, 2, 50, 300):
+        for k in (1, 2, 50, 300) if name in ("100k", "wide") else (1, 2, 50):
             yield from (pca(name, k), auto_solver(name, k))
         yield from (svd(name, 1), pca_method(name, "transform", 1), pca_method(name, "transform", 200))
         yield from (projection(name, "sparse", "transform", n_components) for n_components in (2, 300))
