@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
+from numba.core.registry import cpu_target
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 ALIGNMENT = 64
@@ -26,6 +27,12 @@ _INT32 = ir.IntType(32)
 
 def lanes(count: int) -> tuple[int, ...]:
     return (0,) * count
+
+
+@functools.cache
+def register_bytes() -> int:
+    """The size of a vector register of the CPU that Numba compiles for, for kernels whose sums must not spill."""
+    return 64 if "+avx512f" in cpu_target.target_context.codegen().magic_tuple()[2] else 32
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: Any = np.float64) -> np.ndarray:
@@ -184,6 +191,12 @@ def prefetch(array: Any, offset: Any) -> Any:
         _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, _INT32(0), _INT32(3), _INT32(1))
 
     return types.void, emit
+
+
+@_operation
+def per_cache_line(array: Any) -> Any:
+    """How many of its elements fit in a cache line, as a constant."""
+    return types.intp, lambda context, *_: context.get_constant(types.intp, 8 * ALIGNMENT // array.dtype.bitwidth)
 
 
 @_operation

@@ -6,15 +6,16 @@ from typing import Any
 import numpy as np
 
 from dimfold._kernels import simd
-from dimfold._kernels.jit import kernel
 from dimfold._kernels.job import Job
+from dimfold._operators.rank_one import combine_rows, subtract_outer
 
 
 class Operator(abc.ABC):
     """An M x N linear map A, known only by its products.
 
     Each product takes a 2-D block of column vectors, of any width and of type ``dtype`` (float64 or complex128). It
-    leaves the block unchanged and returns a new one, which may be a strided view.
+    leaves the block unchanged and returns a new one, which may be a strided view. A real operator also takes a float32
+    block, which permits it to work, and answer, in single precision.
     """
 
     job: Job
@@ -95,20 +96,32 @@ class Centred(Wrapper):
     def __init__(self, inner: Operator, center: np.ndarray) -> None:
         super().__init__(inner)
         self.center = center.astype(inner.dtype)
-        inner.job.use_blas()
 
     def apply(self, V: np.ndarray) -> np.ndarray:
-        return subtract_outer(self.inner.apply(V), None, self.center @ V)
+        return subtract_outer(self.inner.apply(V), None, combine_rows(self.center, V))
 
     def adjoint(self, U: np.ndarray) -> np.ndarray:
-        return subtract_outer(self.inner.adjoint(U), self.center.conj(), np.ones(len(U)) @ U)
+        return subtract_outer(self.inner.adjoint(U), self.center.conj(), combine_rows(None, U))
 
     def gram(self, V: np.ndarray) -> np.ndarray:
-        W, sums = self.inner.gram_with_bias(V, -(self.center @ V))
+        W, sums = self.inner.gram_with_bias(V, -combine_rows(self.center, V))
         return subtract_outer(W, self.center.conj(), sums)
 
     def gram_memory(self, width: int) -> int:
         return self.inner.gram_memory(width)
+
+
+class Demeaned(Wrapper):
+    """``inner`` centred on its column means, by work on vectors of length M alone: the cheap way for a wide matrix."""
+
+    def _demean(self, U: np.ndarray) -> np.ndarray:
+        return subtract_outer(U, None, combine_rows(None, U) / len(U))
+
+    def apply(self, V: np.ndarray) -> np.ndarray:
+        return self._demean(self.inner.apply(V))
+
+    def adjoint(self, U: np.ndarray) -> np.ndarray:
+        return self.inner.adjoint(self._demean(U.copy()))
 
 
 class Weighted(Wrapper):
@@ -117,37 +130,25 @@ class Weighted(Wrapper):
     def __init__(self, inner: Operator, weights: Any) -> None:
         super().__init__(inner)
         self._column = np.reshape(weights, (-1, 1))
+        # Extreme weights stand for entries that float32 cannot hold. So may a zero.
+        self._least_dtype = np.float32 if 1e-15 < self._column.min() <= self._column.max() < 1e15 else np.float64
 
     def _weigh(self, W: np.ndarray) -> np.ndarray:
-        W *= self._column
-        return W
+        return np.multiply(W, self._column.astype(W.real.dtype, copy=False), out=W)
 
     def _weighted_copy(self, V: np.ndarray) -> np.ndarray:
-        return np.multiply(V, self._column, out=simd.aligned_zeros(V.shape, V.dtype))
+        copy = simd.aligned_zeros(V.shape, np.promote_types(V.dtype, self._least_dtype))
+        copy[:] = V
+        return self._weigh(copy)
 
     def apply(self, V: np.ndarray) -> np.ndarray:
         return self.inner.apply(self._weighted_copy(V))
 
     def adjoint(self, U: np.ndarray) -> np.ndarray:
-        return self._weigh(self.inner.adjoint(U))
+        return self._weigh(self.inner.adjoint(U.astype(np.promote_types(U.dtype, self._least_dtype), copy=False)))
 
     def gram(self, V: np.ndarray) -> np.ndarray:
         return self._weigh(self.inner.gram(self._weighted_copy(V)))
 
     def gram_memory(self, width: int) -> int:
         return self.inner.gram_memory(width) + self.shape[1] * width * self.dtype.itemsize
-
-
-@kernel
-def _subtract_outer(W: np.ndarray, left: Any, right: np.ndarray, width: int) -> None:
-    for row in range(len(W) // width):
-        factor = 1.0 if left is None else left[row]
-        for column in range(len(right)):
-            W[row * width + column] -= factor * right[column]
-
-
-def subtract_outer(W: np.ndarray, left: np.ndarray | None, right: np.ndarray) -> np.ndarray:
-    """``W - outer(left, right)``, in place if ``W`` is contiguous. NumPy is slow at rows this short."""
-    W = np.ascontiguousarray(W)
-    _subtract_outer(W.reshape(-1), left, np.ascontiguousarray(right), W.shape[1])
-    return W

@@ -6,65 +6,118 @@ from typing import Any
 import numpy as np
 
 from dimfold._kernels import simd
-from dimfold._matrix.seam import Matrix
+from dimfold._matrix.blocks import DENSE_BLOCK_ENTRIES
+from dimfold._matrix.seam import LocalMatrix, Matrix
 from dimfold._operators import products
 from dimfold._operators.base import Operator
+
+# transform may copy components up to this size. Larger ones may be a map that processes share.
+_LARGEST_COPY = 2_000_000
 
 
 def entry_cost(matrix: Matrix, width: int) -> float:
     """Rough nanoseconds for each stored entry of a product with ``width`` vectors."""
     if not matrix.is_sparse:
         return 0.3 + 0.03 * width
-    leaves_cache = matrix.shape[1] * width > 120_000
-    return 0.45 + width * (0.1 if leaves_cache else 0.04)
+    n_bytes = 8 * matrix.shape[1] * width
+    return 0.35 + width * (0.025 if n_bytes <= products.CACHE_BYTES else 0.055 if n_bytes < 8e6 else 0.1)
 
 
 def multiply(
-    matrix: Matrix, V: np.ndarray, bias: np.ndarray, weights: Any = None, factors: Any = None, dtype: Any = None, out: Any = None
+    matrix: Matrix, V: np.ndarray, bias: Any, weights: Any = None, factors: Any = None, dtype: Any = None, out: Any = None
 ) -> Any:
-    """``(X * weights @ V + bias) * factors``, with no copy of a C-contiguous ``V``. It is lazy for a Dask matrix."""
-    function = partial(products.multiply, np.ascontiguousarray(V), bias, weights, factors)
-    width = V.shape[1]
+    """``(X * weights @ V + bias) * factors``. It is lazy for a Dask matrix."""
+    V = np.ascontiguousarray(V)
+    n, width = V.shape
+    if not isinstance(matrix, LocalMatrix):
+        return matrix.map(partial(products.multiply, V, bias, weights, factors), width, dtype or V.dtype, out=out)
+    is_ragged = width > 8 and V.strides[0] % simd.ALIGNMENT and V.nbytes <= _LARGEST_COPY
+    if matrix.is_sparse and is_ragged and matrix.n_entries > 16 * n and matrix.job.fits(2 * V.nbytes):
+        V = _padded(V, -(-width // 8) * 8, V.dtype)  # runs that start on cache lines are read half again as fast
+    function = partial(products.multiply, V, bias, weights, factors)
     return matrix.map(function, width, dtype or V.dtype, out=out, cost=entry_cost(matrix, width))
 
 
+def _padded(V: np.ndarray, width: int, dtype: np.dtype) -> np.ndarray:
+    padded = simd.aligned_zeros((len(V), width), dtype)
+    padded[:, : V.shape[1]] = V
+    return padded
+
+
+def _entries_per_single_sum(matrix: Matrix) -> int | None:
+    """How many entries are summed in float32 before the sum moves to float64. None if moving would cost too much."""
+    if not matrix.is_sparse:
+        return max(DENSE_BLOCK_ENTRIES, 256 * matrix.shape[1])
+    entries = max(500_000, 200 * matrix.shape[1])
+    return entries if entries < matrix.n_entries / 2 else None
+
+
+def _add_in_single(function: Any, total: np.ndarray, *arguments: Any) -> None:
+    part = simd.aligned_zeros(total.shape, np.float32)
+    function(part, *arguments)
+    total += part
+
+
+def suits_single_precision(matrix: Matrix, column_count: float) -> bool:
+    """Whether products in float32 are faster, and likely good to 5e-7. Their error grows as the root of a sum's length.
+
+    ``column_count`` is the length of a typical column, among those whose error matters.
+    """
+    if not matrix.is_sparse:
+        return matrix.dtype == np.float32  # doubles would take longer to round than to multiply
+    share = (_entries_per_single_sum(matrix) or matrix.n_entries) / max(1, matrix.n_entries)
+    return matrix.n_entries <= 400 * matrix.shape[0] and column_count * share <= 2000
+
+
 class MatrixOperator(Operator):
-    def __init__(self, matrix: Matrix, dtype: Any = np.float64) -> None:
+    """With ``single``, float32 vectors are multiplied in single precision: see ``suits_single_precision``."""
+
+    def __init__(self, matrix: Matrix, dtype: Any = np.float64, single: bool = False) -> None:
         self.matrix, self.job, self.shape = matrix, matrix.job, matrix.shape
         self.result_dtype = matrix.dtype
         self.dtype = np.promote_types(matrix.dtype, dtype)
+        self._single = single and self.dtype.kind == "f"
 
     def cost(self, width: int) -> float:
         matrix = self.matrix
-        return matrix.n_entries * (entry_cost(matrix, width) + matrix.read_cost) + 6 * matrix.shape[0]
+        return matrix.n_entries * (entry_cost(matrix, width) + matrix.read_cost) + (4 + width / 4) * sum(self.shape)
+
+    def _working(self, block: np.ndarray) -> np.ndarray:
+        """Contiguous, and of the type to compute in."""
+        dtype = block.dtype if self._single and block.dtype == np.float32 else self.dtype
+        return block if block.dtype == dtype and block.flags.c_contiguous else _padded(block, block.shape[1], dtype)
 
     def _padded_width(self, width: int) -> int:
         return products.padded_width(width, self.dtype) if self.matrix.is_sparse else width
 
-    def _sum_over_rows(self, function: Any, n_rows: int, width: int, cost: float, sides: Any = ()) -> np.ndarray:
-        shape = (n_rows, self._padded_width(width))
-        n_bytes = shape[0] * shape[1] * self.dtype.itemsize * (1 if self.matrix.is_sparse else 2)
-        start = partial(simd.aligned_zeros, shape, self.dtype)
-        return self.matrix.reduce(function, start, sides=sides, cost=cost, memory=n_bytes)[:, :width]
+    def _sum_over_rows(self, function: Any, n_rows: int, like: np.ndarray, cost: float, sides: Any = ()) -> np.ndarray:
+        shape = (n_rows, self._padded_width(like.shape[1]))
+        n_bytes = shape[0] * shape[1] * like.itemsize * (1 if self.matrix.is_sparse else 2)
+        dtype, max_entries = like.dtype, None
+        if dtype == np.float32 and (max_entries := _entries_per_single_sum(self.matrix)):
+            function, dtype, n_bytes = partial(_add_in_single, function), self.dtype, 3 * n_bytes
+        start = partial(simd.aligned_zeros, shape, dtype)
+        total = self.matrix.reduce(function, start, sides=sides, cost=cost, memory=n_bytes, max_entries=max_entries)
+        return total[:, : like.shape[1]]
 
     def apply(self, V: np.ndarray) -> np.ndarray:
-        return np.asarray(multiply(self.matrix, np.asarray(V, self.dtype), np.zeros(V.shape[1], self.dtype)))
+        V = self._working(V)
+        return np.asarray(multiply(self.matrix, V, np.zeros(V.shape[1], V.dtype)))
 
     def adjoint(self, U: np.ndarray) -> np.ndarray:
-        width, sides = U.shape[1], (np.ascontiguousarray(U, self.dtype),)
-        return self._sum_over_rows(products.add_adjoint, self.shape[1], width, entry_cost(self.matrix, width), sides)
+        U = self._working(U)
+        return self._sum_over_rows(products.add_adjoint, self.shape[1], U, entry_cost(self.matrix, U.shape[1]), (U,))
 
     def gram(self, V: np.ndarray) -> np.ndarray:
-        return self.gram_with_bias(V, np.zeros(V.shape[1], self.dtype))[0]
+        return self.gram_with_bias(V, np.zeros(V.shape[1]))[0]
 
     def gram_with_bias(self, V: np.ndarray, bias: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        n, width = V.shape
-        padded_width = self._padded_width(width)
-        if padded_width != width or not V.flags.c_contiguous or V.dtype != self.dtype:
-            padded = simd.aligned_zeros((n + 1, padded_width), self.dtype)
-            padded[:n, :width], padded[n, :width] = V, bias
-            V, bias = padded[:n], padded[n]
-        W = self._sum_over_rows(partial(products.add_gram, V, bias), n + 1, width, 2 * entry_cost(self.matrix, width))
+        V = self._working(V)
+        (n, width), padded_width = V.shape, self._padded_width(V.shape[1])
+        padded_bias = np.zeros(padded_width, V.dtype)
+        padded_bias[:width] = bias
+        function = partial(products.add_gram, V if padded_width == width else _padded(V, padded_width, V.dtype), padded_bias)
+        W = self._sum_over_rows(function, n + 1, V, 2 * entry_cost(self.matrix, width))
         return W[:n], W[n]
 
     def gram_memory(self, width: int) -> int:

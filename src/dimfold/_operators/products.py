@@ -2,6 +2,10 @@
 
 Layout: a block of vectors is C-contiguous with one vector a column, so each stored entry meets one run of adjacent
 numbers. Kernels see complex vectors as (real, imaginary) pairs, and take ``len(like)`` numbers of a run at a time.
+
+These kernels wait on memory, not on arithmetic. The CPU stops reading ahead in the matrix while it scatters, so they
+ask for the coming rows themselves. Where the vectors are too large for the cache (``far``), they also ask for the runs
+that they will need next.
 """
 
 from typing import Any
@@ -12,70 +16,108 @@ from dimfold._kernels import simd
 from dimfold._kernels.jit import kernel, read_only
 from dimfold._matrix.blocks import Block, SparseBlock
 
+CACHE_BYTES = 600_000
+"""Vectors beyond this size do not stay in a core's own cache."""
+_ROWS_AHEAD = 512  # in entries, as is the next
+_RUNS_AHEAD = 16
+
 
 @kernel(inline=True)
-def _gather(indices: Any, data: Any, first: Any, end: Any, weights: Any, V: Any, column: int, n: Any, total: Any) -> Any:
+def _fetch_rows(indices: Any, data: Any, first: int, end: int) -> None:
+    for entry in range(first + _ROWS_AHEAD, end + _ROWS_AHEAD, 16):
+        simd.prefetch(indices, entry)
+        simd.prefetch(data, entry)
+        simd.prefetch(data, entry + 8)
+
+
+@kernel(inline=True)
+def _fetch_run(array: Any, indices: Any, entry: int, column: int, n_lanes: int) -> None:
+    at = np.intp(indices[np.uintp(min(entry, len(indices) - 1))]) * array.shape[1] + column
+    for lane in range(0, n_lanes, simd.per_cache_line(array)):
+        simd.prefetch(array, at + lane)
+
+
+@kernel(inline=True)
+def _gather(row: Any, weights: Any, V: Any, column: int, n: Any, total: Any, like: Any, far: bool, fetch: Any) -> Any:
     """``total`` plus a row times columns of ``V``, from ``column`` on: ``n`` of them, or for None a whole vector."""
-    width = V.shape[1]
-    other = simd.splat(0.0, total)  # two sums, so that each addition need not wait for the last
-    for entry in range(np.uintp(first), np.uintp(end)):
-        index = np.uintp(indices[entry])
-        at = np.intp(index) * width + column
-        value = data[entry] if weights is None else data[entry] * weights[index]
-        run = simd.load(V, at, total) if n is None else simd.load_first(V, at, n, total)
-        total, other = other, simd.multiply_add(value, run, total)
+    indices, data, first, end = row
+    other = total - total  # two sums, so that each addition need not wait for the last
+    for entry in range(first, end):
+        if far:
+            _fetch_run(fetch[0], indices, entry + fetch[1], column, len(like))
+        index = np.uintp(indices[np.uintp(entry)])
+        at = np.intp(index) * V.shape[1] + column
+        value = data[np.uintp(entry)] if weights is None else data[np.uintp(entry)] * weights[index]
+        run = simd.load(V, at, like) if n is None else simd.load_first(V, at, n, like)
+        if len(like) > 16:
+            total = simd.multiply_add(value, run, total)
+        else:
+            total, other = other, simd.multiply_add(value, run, total)
     return total + other
 
 
 @kernel(inline=True)
-def _scatter(indices: Any, data: Any, first: Any, end: Any, run: Any, W: Any, column: int) -> None:
+def _scatter(row: Any, run: Any, W: Any, column: int, like: Any, far: bool, fetch: Any) -> None:
     """Add a row's conjugate transpose times ``run`` to ``W``, from ``column`` on."""
-    width = W.shape[1]
-    for entry in range(np.uintp(first), np.uintp(end)):
-        at = np.intp(indices[entry]) * width + column
-        simd.store(W, at, simd.multiply_add(simd.conjugate(data[entry]), run, simd.load(W, at, run)))
+    indices, data, first, end = row
+    for entry in range(first, end):
+        if far:
+            _fetch_run(fetch[0], indices, entry + fetch[1], column, len(like))
+        at = np.intp(indices[np.uintp(entry)]) * W.shape[1] + column
+        simd.store(W, at, simd.multiply_add(simd.conjugate(data[np.uintp(entry)]), run, simd.load(W, at, like)))
 
 
 @kernel
-def _csr_multiply(indptr: Any, indices: Any, data: Any, weights: Any, V: Any, bias: Any, out: Any, like: Any) -> None:
-    width = V.shape[1]
-    for row in range(len(indptr) - 1):
+def _csr_multiply(
+    indptr: Any, indices: Any, data: Any, weights: Any, V: Any, bias: Any, out: Any, like: Any, far: bool
+) -> None:
+    width = out.shape[1]
+    for i in range(len(indptr) - 1):
+        row = (indices, data, np.intp(indptr[i]), np.intp(indptr[i + 1]))
+        _fetch_rows(*row)
         for column in range(0, width, len(like)):
             n = min(width - column, len(like))
-            start = simd.load_first(bias, column, n, like)
-            run = _gather(indices, data, indptr[row], indptr[row + 1], weights, V, column, n, start)
+            run = _gather(row, weights, V, column, n, simd.load_first(bias, column, n, like), like, far, (V, _RUNS_AHEAD))
             if n == len(like):
-                simd.store(out, row * width + column, run)
+                simd.store(out, i * width + column, run)
             else:
-                simd.store_first(out, row * width + column, n, run)
+                simd.store_first(out, i * width + column, n, run)
 
 
 @kernel
-def _csr_add_adjoint(indptr: Any, indices: Any, data: Any, U: Any, W: Any, like: Any) -> None:
+def _csr_add_adjoint(indptr: Any, indices: Any, data: Any, U: Any, W: Any, like: Any, far: bool) -> None:
     width = U.shape[1]
-    for row in range(len(indptr) - 1):
+    for i in range(len(indptr) - 1):
+        row = (indices, data, np.intp(indptr[i]), np.intp(indptr[i + 1]))
+        _fetch_rows(*row)
         for column in range(0, width, len(like)):
-            run = simd.load_first(U, row * width + column, min(width - column, len(like)), like)
-            _scatter(indices, data, indptr[row], indptr[row + 1], run, W, column)
+            run = simd.load_first(U, i * width + column, min(width - column, len(like)), like)
+            _scatter(row, run, W, column, like, far, (W, _RUNS_AHEAD))
 
 
 @kernel
-def _csr_add_gram(indptr: Any, indices: Any, data: Any, V: Any, bias: Any, W: Any, like: Any) -> None:
+def _csr_add_gram(indptr: Any, indices: Any, data: Any, V: Any, bias: Any, W: Any, like: Any, far: bool) -> None:
     sums = V.size
-    for row in range(len(indptr) - 1):
-        first, end = indptr[row], indptr[row + 1]
+    for i in range(len(indptr) - 1):
+        row = (indices, data, np.intp(indptr[i]), np.intp(indptr[i + 1]))
         for column in range(0, V.shape[1], len(like)):
-            run = _gather(indices, data, first, end, None, V, column, None, simd.load(bias, column, like))
-            _scatter(indices, data, first, end, run, W, column)
+            run = _gather(row, None, V, column, None, simd.load(bias, column, like), like, far, (W, 0))
+            _fetch_rows(*row)
+            _scatter(row, run, W, column, like, far, (V, row[3] - row[2]))
             simd.store(W, sums + column, simd.load(W, sums + column, like) + run)
 
 
-def _as_reals(array: np.ndarray) -> np.ndarray:
+def as_reals(array: np.ndarray) -> np.ndarray:
     return array.view(array.real.dtype) if array.dtype.kind == "c" else array
 
 
-def _lanes_for(n_reals: int) -> tuple[int, ...]:
-    return simd.lanes(2 if n_reals <= 2 else 4 if n_reals <= 4 else 8 if n_reals <= 8 else 16 if n_reals <= 16 else 32)
+def _lanes_for(n_reals: int, most: int = 16) -> tuple[int, ...]:
+    return simd.lanes(min(most, max(4, 1 << (n_reals - 1).bit_length())))
+
+
+def _is_far(vectors: np.ndarray) -> bool:
+    """Fetching ahead pays for runs of a cache line or more; shorter ones are hit often enough."""
+    return vectors.nbytes > CACHE_BYTES and vectors.strides[0] >= 64
 
 
 def padded_width(n_vectors: int, dtype: np.dtype) -> int:
@@ -86,11 +128,14 @@ def padded_width(n_vectors: int, dtype: np.dtype) -> int:
 
 
 def multiply(V: np.ndarray, bias: np.ndarray, weights: Any, factors: Any, out: np.ndarray, block: Block, _: int) -> None:
-    """``out = (block * weights @ V + bias) * factors``, where ``weights`` and ``factors`` may be None."""
+    """``out = (block * weights @ V + bias) * factors``, where ``weights`` and ``factors`` may be None.
+
+    Sparse rows are summed in the type of ``bias``, and for them ``V`` may be padded.
+    """
     if isinstance(block, SparseBlock):
-        V = read_only(_as_reals(V))
-        weights, bias = None if weights is None else read_only(weights), read_only(_as_reals(bias))
-        _csr_multiply(*block[:3], weights, V, bias, _as_reals(out), _lanes_for(V.shape[1]))
+        V, bias, reals = read_only(as_reals(V)), read_only(as_reals(bias)), as_reals(out)
+        like = _lanes_for(len(bias), most=simd.register_bytes())  # eight registers of doubles
+        _csr_multiply(*block[:3], None if weights is None else read_only(weights), V, bias, reals, like, _is_far(V))
     else:
         np.matmul(block if weights is None else block * weights.astype(block.dtype), V, out=out)
         if bias.any():
@@ -102,8 +147,8 @@ def multiply(V: np.ndarray, bias: np.ndarray, weights: Any, factors: Any, out: n
 def add_adjoint(W: np.ndarray, block: Block, _: int, U: np.ndarray) -> None:
     """``W += block' @ U``. For sparse rows ``W`` is padded."""
     if isinstance(block, SparseBlock):
-        U = read_only(_as_reals(U))
-        _csr_add_adjoint(*block[:3], U, _as_reals(W), _lanes_for(U.shape[1]))
+        U = read_only(as_reals(U))
+        _csr_add_adjoint(*block[:3], U, as_reals(W), _lanes_for(U.shape[1]), _is_far(W))
     else:
         W += (U.conj().T @ block).conj().T
 
@@ -114,11 +159,11 @@ def add_gram(V: np.ndarray, bias: np.ndarray, W: np.ndarray, block: Block, first
     Each sparse row is read once, and T never exists. For sparse rows ``V``, ``bias`` and ``W`` are padded.
     """
     if isinstance(block, SparseBlock):
-        V = read_only(_as_reals(V))
-        _csr_add_gram(*block[:3], V, _as_reals(bias), _as_reals(W), _lanes_for(V.shape[1]))
+        V = read_only(as_reals(V))
+        _csr_add_gram(*block[:3], V, as_reals(bias), as_reals(W), _lanes_for(V.shape[1]), _is_far(V))
     else:
         block = block.astype(V.dtype, copy=False)
         T = block @ V
         T += bias
         add_adjoint(W[:-1], block, first_row, T)
-        W[-1] += np.ones(len(T)) @ T
+        W[-1] += np.ones(len(T), T.dtype) @ T

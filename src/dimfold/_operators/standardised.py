@@ -11,7 +11,7 @@ from dimfold._matrix.blocks import result_dtype
 from dimfold._matrix.prepared import with_offsets
 from dimfold._matrix.seam import Matrix
 from dimfold._matrix.statistics import Moments
-from dimfold._operators.base import Centred, Operator, Weighted
+from dimfold._operators.base import Centred, Demeaned, Operator, Weighted
 from dimfold._operators.matrix import MatrixOperator
 
 # Implicit centring loses the digits by which a column's centre exceeds its deviations. Beyond this factor the centre
@@ -123,10 +123,11 @@ class Standardisation:
         """``X - offsets``."""
         return matrix if self.offsets is None else with_offsets(matrix, self.offsets)
 
-    def operator(self, matrix: Matrix) -> Operator:
+    def operator(self, matrix: Matrix, single: bool = False) -> Operator:
         """A."""
         is_complex = self.center is not None and self.center.dtype.kind == "c"
-        result: Operator = MatrixOperator(self.stored(matrix), np.complex128 if is_complex else np.float64)
+        result: Operator = MatrixOperator(self.stored(matrix), np.complex128 if is_complex else np.float64, single)
         if self.center is not None:
-            result = Centred(result, self.center)
+            is_mean = matrix.shape[0] < matrix.shape[1] and np.array_equal(self.center, self.stored_mean)
+            result = Demeaned(result) if is_mean else Centred(result, self.center)
         return result if self.weights is None else Weighted(result, self.weights)

@@ -12,6 +12,8 @@ from dimfold._kernels.job import Job
 from dimfold._kernels.threads import run_parallel
 from dimfold._spectral import tiles as kernels
 
+STAT=[0,0]
+import os
 _TILE_BYTES = 4096
 _WIDEST_BLOCK = 16
 
@@ -41,6 +43,8 @@ class Basis:
         self._eps = float(np.finfo(dtype).eps)
         n_tiles, self._tile_length = _tiling(length, self.dtype)
         self._tiles = simd.aligned_zeros((n_tiles, capacity, self._tile_length), dtype)
+        self._lanes = simd.lanes(simd.register_bytes() // self.dtype.itemsize)
+        self._negligible = float(os.environ.get('X', 0.25)) * self._eps
         self._shares: dict[int, list[tuple[np.ndarray, slice, np.ndarray]]] = {}
         self.newest = np.empty((length, 0), dtype)
         """The block that was appended last, as columns."""
@@ -64,33 +68,33 @@ class Basis:
         columns = np.ascontiguousarray(columns)
         self._in_parallel(lambda tiles, rows, _: kernels.put_columns(tiles, first, columns[rows]), columns.shape[1] / 2)
 
-    def _sweep(self, block: int, end: int, first: int, remove: Any = None, remove_first: int = 0) -> np.ndarray:
-        """One pass: subtract ``remove`` times the vectors from ``remove_first`` on from vectors ``block:end``.
+    def _sweep(self, block: int, end: int, first: int, remove: Any = None, negligible: float = 0.0) -> np.ndarray:
+        """One pass over the basis, for vectors ``block:end``. Return the inner products of all up to ``end`` with them.
 
-        Then return the inner products of all vectors up to ``end`` with those, leaving zeros before ``first``.
+        Those before ``first`` are left as zeros. Beforehand, the parts that an earlier sweep found are removed, except
+        ``negligible`` ones, which are zeroed in ``remove``.
         """
-        width = end - block
-        span = (remove_first, remove_first if remove is None else block)
-        padded = (end + kernels.GROUP, -(-width // kernels.GROUP) * kernels.GROUP)
+        width, group = end - block, kernels.GROUP
+        padded = (end + group, -(-width // group) * group)
         coefficients = np.zeros(padded, self.dtype)
-        if remove is not None:
-            coefficients[:block, :width] = remove[:block]
+        is_used = np.empty(0 if remove is None else -(-block // group), bool)
+        n_used = len(is_used) and kernels.select_groups(remove, block, negligible, coefficients, is_used)
 
         def by_kernel(tiles: np.ndarray, _: slice, scratch: np.ndarray) -> np.ndarray:
-            products, like = np.zeros(padded), kernels.register_lanes(self.dtype)
-            kernels.sweep(tiles, block, end, span, coefficients, first, products, scratch[: padded[1]], like)
-            return products[:end, :width]
+            products = np.zeros(padded)
+            kernels.sweep(tiles, block, end, is_used, coefficients, first, products, scratch[: padded[1]], self._lanes)
+            return np.ascontiguousarray(products[:end, :width])
 
         def by_blas(tiles: np.ndarray, *_: Any) -> np.ndarray:
-            products = np.zeros((end, width), self._double)
-            for tile in tiles:
-                if span[0] < span[1]:
-                    tile[block:end] -= coefficients[span[0] : block, :width].T @ tile[span[0] : block]
-                products[first:] += (tile[first:end] @ tile[block:end].conj().T).conj()
+            products, used = np.zeros((end, width), self._double), slice(group * is_used.argmax() if n_used else 0, block)
+            if n_used:
+                tiles[:, block:end] -= coefficients[used, :width].T @ tiles[:, used]
+            products[first:] = (tiles[:, first:end] @ tiles[:, block:end].conj().swapaxes(1, 2)).sum(axis=0).conj()
             return products
 
         function = by_blas if self.dtype.kind == "c" else by_kernel
-        first_part, *others = self._in_parallel(function, 0.03 * padded[1] * (end - first + span[1] - span[0] + 4))
+        STAT[0] += n_used; STAT[1] += end - first
+        first_part, *others = self._in_parallel(function, 0.03 * padded[1] * (end - first + n_used + 4))
         return sum(others, first_part)
 
     def _normalise(self, block: int, inverse: np.ndarray) -> None:
@@ -110,13 +114,13 @@ class Basis:
         coefficients = self._sweep(block, end, coupled)
         if not math.isfinite(coefficients[block:].trace().real):
             raise ValueError("A product with the matrix is not finite. Divide the matrix by a large constant first.")
-        products = self._sweep(block, end, 0, coefficients, coupled)
+        products = self._sweep(block, end, 0, coefficients)
         factor = np.eye(width, dtype=self._double)
 
         # Cholesky QR, repeated while it magnifies what is left of the old vectors.
         for attempt in range(3 if end <= self.length else 0):
+            gram = self._sweep(block, end, block, products, self._negligible)[block:]
             coefficients[:block] += products[:block] @ factor if attempt else products[:block]
-            gram = self._sweep(block, end, block, products)[block:]
             step, inverse = np.zeros((2, width, width), self._double)
             growth = kernels.factorise(gram, products[block:], step, inverse)
             if growth**2 * self._eps > 0.01:
@@ -173,23 +177,24 @@ class Basis:
         n_old, n_new = mixture.shape
         rest = slice(first + n_old, self.count if keep_rest else first + n_old)
         self.count = first + n_new + rest.stop - rest.start
-        transposed = np.ascontiguousarray(mixture.T)
+        transposed = np.ascontiguousarray(mixture.T, self.dtype)
 
         def recombine_tiles(tiles: np.ndarray, *_: Any) -> None:
+            combined = np.empty((n_new, self._tile_length), self.dtype)
             for tile in tiles:
-                tile[first : first + n_new] = transposed @ tile[first : first + n_old].astype(self._double, copy=False)
+                tile[first : first + n_new] = np.matmul(transposed, tile[first : first + n_old], out=combined)
                 tile[first + n_new : self.count] = tile[rest]
 
         self._in_parallel(recombine_tiles, 0.03 * mixture.size)
 
     def combinations(self, mixture: np.ndarray) -> np.ndarray:
         """The first ``len(mixture)`` vectors times ``mixture``, as the columns of a double-precision array."""
-        step = self._tile_length
+        step, mixture = self._tile_length, mixture.astype(self.dtype)
         columns = np.empty((len(self._tiles) * step, mixture.shape[1]), self._double)
 
         def combine_tiles(tiles: np.ndarray, rows: slice, _: Any) -> None:
             for tile, out in zip(tiles, columns[rows].reshape(len(tiles), step, -1), strict=True):
-                np.matmul(tile[: len(mixture)].astype(self._double, copy=False).T, mixture, out=out)
+                np.matmul(tile[: len(mixture)].T, mixture, out=out)
 
         self._in_parallel(combine_tiles, 0.03 * mixture.size)
         return columns[: self.length]

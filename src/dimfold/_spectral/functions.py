@@ -15,7 +15,7 @@ from dimfold._matrix.inputs import as_matrix, check_size
 from dimfold._matrix.statistics import column_moments
 from dimfold._operators.base import Centred, Operator, Shifted, Weighted
 from dimfold._operators.custom import CustomOperator, is_linear_operator
-from dimfold._operators.matrix import MatrixOperator
+from dimfold._operators.matrix import MatrixOperator, suits_single_precision
 from dimfold._operators.standardised import column_vector, resolve_center_and_scale, safe_norm, unit_for
 from dimfold._spectral.basis import orthonormalised, random_block
 from dimfold._spectral.problems import Hermitian
@@ -239,7 +239,8 @@ def eigh(
     check_choice("which", which, ("largest", "smallest", "magnitude"))
     with Job(n_threads, max_memory, progress) as job:
         matrix = None if is_linear_operator(A) else as_matrix(A, job, name="A", allow_complex=True, allow_dask=False)
-        base = CustomOperator(A, job) if matrix is None else MatrixOperator(matrix)
+        single = matrix is not None and suits_single_precision(matrix, 0)  # there are no sums down columns
+        base = CustomOperator(A, job) if matrix is None else MatrixOperator(matrix, single=single)
         dtype = base.result_dtype
         check_size(base.shape, "A")
         if base.shape[0] != (n := base.shape[1]):

@@ -30,7 +30,7 @@ class Pairs:
     left: np.ndarray | None = None
     """The left singular vectors, where they were asked for."""
     images: np.ndarray | None = None
-    """``A' @ left``."""
+    """``A' @ left`` if there are left vectors, else the Hermitian operator times ``vectors``, if that is at hand."""
 
     def take(self, chosen: Any) -> "Pairs":
         left, images = (None if part is None else part[:, chosen] for part in (self.left, self.images))
@@ -126,11 +126,11 @@ class Hermitian(Problem):
         job = self.goal.job
         whitener = np.linalg.inv(np.linalg.cholesky(tall.inner_products(job, V, V))).conj().T
         values, rotation = lapack(np.linalg.eigh, whitener.conj().T @ tall.inner_products(job, V, GV) @ whitener)
-        rotation = whitener @ rotation[:, self.goal.order(values)]
-        tall.rotate(job, V, rotation)
-        tall.rotate(job, GV, rotation)
-        values = tall.column_dots(job, V, GV)  # unlike the eigenvalues above, accurate where they are tiny
-        return Pairs(values, (V,), tall.residual_norms(job, GV, V, values)), rotation
+        order = self.goal.order(values)
+        rotation = whitener @ rotation[:, order]
+        # Rayleigh quotients are accurate even where they are tiny, and no other values have smaller residuals.
+        values, residuals = tall.rotate_and_measure(job, V, rotation, GV, rotation, values[order])
+        return Pairs(values, (V,), residuals, images=GV), rotation
 
     def verify(self, vectors: tuple[np.ndarray, ...]) -> Pairs:
         (V,) = vectors
@@ -189,7 +189,7 @@ class Gram(Hermitian):
         pairs, rotation = self._rayleigh_ritz(V, GV)
         reciprocals = 1 / np.sqrt(np.where(pairs.values > 0, pairs.values, np.inf))
         tall.rotate(operator.job, left, rotation * reciprocals)
-        GV *= reciprocals
+        tall.multiply_columns(operator.job, GV, reciprocals)
         return replace(pairs, left=left, images=GV)
 
 
@@ -216,8 +216,7 @@ class Singular(Problem):
         left, values, right = lapack(np.linalg.svd, tall.inner_products(job, U, AV))
         order = self.goal.order(values)
         values, right = values[order], right[order].conj().T
-        for block, rotation in ((V, right), (AV, right), (U, left[:, order])):
-            tall.rotate(job, block, rotation)
+        _, left_residuals = tall.rotate_and_measure(job, U, left[:, order], AV, right, values)
         images = self._in_panels(self._adjoint, U, len(V))
-        residuals = np.maximum(tall.residual_norms(job, AV, U, values), tall.residual_norms(job, images, V, values))
-        return Pairs(values, (V, U), residuals, U, images)
+        _, right_residuals = tall.rotate_and_measure(job, V, right, images, None, values)
+        return Pairs(values, (V, U), np.maximum(left_residuals, right_residuals), U, images)

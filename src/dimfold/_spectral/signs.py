@@ -3,29 +3,40 @@
 import numpy as np
 
 from dimfold._kernels.jit import kernel
+from dimfold._kernels.job import Job
+from dimfold._spectral import tall
 
 # Entries this close to the largest count as tied, so that rounding cannot move the choice from one to another.
 _TIE = 1e-3
+_RUN = 256
 
 
 @kernel
-def _find_leaders(vectors: np.ndarray, thresholds: np.ndarray, leaders: np.ndarray) -> None:
-    n_rows, n_columns = vectors.shape
-    for row in range(n_rows):
-        for column in range(n_columns):
-            size = abs(vectors[row, column])
-            thresholds[column] = size if size > thresholds[column] else thresholds[column]
-    for row in range(n_rows - 1, -1, -1):
-        for column in range(n_columns):
-            leads = abs(vectors[row, column]) >= (1 - _TIE) * thresholds[column]
-            leaders[column] = vectors[row, column] if leads else leaders[column]
+def _find_leaders(vectors: np.ndarray, peaks: np.ndarray, leaders: np.ndarray) -> None:
+    """``peaks[r]`` takes the largest sizes in run r of the rows, so that only one run a column is read again."""
+    for row in range(len(vectors)):
+        entries, peak = vectors[row], peaks[row // _RUN]
+        for column in range(len(peak)):
+            size = abs(entries[column])
+            peak[column] = size if size > peak[column] else peak[column]
+    for column in range(len(leaders)):
+        threshold = 0.0
+        for run in range(len(peaks)):
+            threshold = max(threshold, (1 - _TIE) * peaks[run, column])
+        row = 0
+        while peaks[row // _RUN, column] < threshold:
+            row += _RUN
+        while abs(vectors[row, column]) < threshold:
+            row += 1
+        leaders[column] = vectors[row, column]
 
 
-def fix_signs(vectors: np.ndarray, *others: np.ndarray | None) -> None:
+def fix_signs(vectors: np.ndarray, *others: np.ndarray | None, job: Job | None = None) -> None:
     """In place, make each column's first entry within a thousandth of its largest positive. ``others`` follow suit."""
-    leaders = np.zeros(vectors.shape[1], vectors.dtype)
-    _find_leaders(np.ascontiguousarray(vectors), np.zeros(len(leaders)), leaders)
+    n_rows, n_columns = vectors.shape
+    leaders = np.zeros(n_columns, vectors.dtype)
+    _find_leaders(np.ascontiguousarray(vectors), np.zeros((-(-n_rows // _RUN), n_columns)), leaders)
     signs = np.where(leaders == 0, 1, np.sign(leaders).conj())
     for array in (vectors, *others):
         if array is not None:
-            array *= signs
+            tall.multiply_columns(job or Job(n_threads=1), array, signs)

@@ -12,6 +12,7 @@ from dimfold._matrix.prepared import without_empty_columns
 from dimfold._matrix.seam import Matrix
 from dimfold._matrix.statistics import Moments
 from dimfold._operators.base import Adjoint, Operator
+from dimfold._operators.matrix import suits_single_precision
 from dimfold._operators.standardised import Standardisation, safe_norm
 from dimfold._spectral import covariance
 from dimfold._spectral.problems import EPS, Gram, Pairs, Singular
@@ -62,6 +63,13 @@ class _Covariance(Gram):
         return self.verify(pairs.vectors)
 
 
+def _typical_count(norms: np.ndarray, counts: np.ndarray) -> float:
+    """The mean length of the columns, by their squared norms. The very largest mostly lie among the vectors found."""
+    if len(norms) > 1000:
+        norms = np.where(norms < np.partition(norms, -20)[-20], norms, 0)
+    return float(norms**2 @ counts / (norms @ norms or 1))
+
+
 @dataclass
 class Subject:
     """What is to be decomposed: ``operator / unit``."""
@@ -74,7 +82,6 @@ class Subject:
     for_covariance: Callable[[], Standardisation] | None = None
     used: np.ndarray | None = None
     """The columns that the operator has, if empty ones were dropped."""
-    frobenius_norm: float = math.nan
 
     @classmethod
     def of_matrix(
@@ -88,12 +95,12 @@ class Subject:
             matrix, moments = without_empty_columns(matrix, used), Moments(*(part[used] for part in moments))
             center, scale = (None if part is None else part[used] for part in (center, scale))
         standardisation = Standardisation.of(moments, n_rows, center, scale)
-        operator = standardisation.operator(matrix)
+        typical_count = _typical_count(standardisation.column_norms, moments.n_nonzero)
+        operator = standardisation.operator(matrix, suits_single_precision(matrix, typical_count))
         mean = standardisation.stored_mean * (1 if standardisation.weights is None else standardisation.weights)
         norm = max(math.sqrt(n_rows) * safe_norm(mean), float(standardisation.column_norms.max()))
         again = partial(Standardisation.of, moments, n_rows, center, scale, covariance.LARGEST_IMPLICIT_CENTRE)
-        frobenius_norm = safe_norm(standardisation.column_norms)
-        return cls(operator, standardisation.unit, norm, matrix, again, used if drops else None, frobenius_norm)
+        return cls(operator, standardisation.unit, norm, matrix, again, used if drops else None)
 
 
 def _tall_triplets(gram: Gram, method: str, start: np.ndarray | None) -> tuple[Pairs, bool, bool]:
@@ -155,7 +162,7 @@ def find_triplets(
         pairs = pairs.take(order)
     right, left, scores = (pairs.left, pairs.vectors[0], pairs.images) if is_wide else (pairs.vectors[0], pairs.left, None)
     if right is not None:
-        fix_signs(right, left, scores)
+        fix_signs(right, left, scores, job=goal.job)
         if subject.used is not None:
             right, compact = goal.job.new_result((len(subject.used), right.shape[1]), right.dtype), right
             right[~subject.used], right[subject.used] = 0, compact

@@ -9,6 +9,7 @@ import numpy as np
 
 from dimfold._matrix.seam import InMemory
 from dimfold._operators.matrix import MatrixOperator
+from dimfold._spectral.basis import orthonormalised
 from dimfold._spectral.factorisations import lapack
 from dimfold._spectral.planning import Plan, choose_plan, eigh_cost
 from dimfold._spectral.problems import Hermitian, Pairs, Problem
@@ -48,6 +49,24 @@ def _run(problem: Problem, plan: Plan, margin: float, guess: Pairs | None) -> So
         return Solution(problem.verify(outcome.vectors), outcome.converged)
 
 
+def _polished(problem: Problem, pairs: Pairs) -> Pairs:
+    """Cure residuals that rounding to float32 left a little too large, by steps of steepest descent.
+
+    That error is spread over the whole spectrum, so each step removes most of it.
+    """
+    goal = problem.goal
+    for _ in range(3):
+        ratios = pairs.residuals / problem.limits(pairs.values)
+        n_vectors = goal.k + int((ratios > 0.7).sum())
+        n_bytes = 3 * n_vectors * sum(problem.operator.shape) * 8
+        if not 1 < ratios.max() < 10 or n_vectors > len(pairs.vectors[0]) or not goal.job.fits(n_bytes):
+            break
+        assert pairs.images is not None
+        wider = orthonormalised(np.hstack([pairs.vectors[0], pairs.images[:, ratios > 0.7]]), goal.job, goal.rng)
+        pairs = problem.verify((wider,)).take(np.arange(goal.k))
+    return pairs
+
+
 def solve_iteratively(problem: Problem, guess: Pairs | None = None, budget: float = math.inf) -> Solution:
     """Iterate, verify, and iterate again on the pairs that fail. It gives up at a cost of ``budget``."""
     plan = plan_for(problem)
@@ -56,6 +75,8 @@ def solve_iteratively(problem: Problem, guess: Pairs | None = None, budget: floa
         attempts.insert(0, (plan_for(problem, np.float32), _SINGLE_PRECISION_MARGIN))
     for plan, margin in attempts:
         solution = _run(problem, replace(plan, max_steps=budget / plan.step_cost), margin, guess)
+        if solution.finished and plan.dtype == np.float32:
+            solution = solution._replace(pairs=_polished(problem, solution.pairs))
         guess = solution.pairs
         if not solution.finished or problem.accepts(guess) or not problem.can_improve(guess):
             break

@@ -10,41 +10,40 @@ from dimfold._kernels.job import Job
 from dimfold._kernels.threads import run_parallel
 
 
-def sum_over_runs(job: Job, shape: tuple[int, ...], function: Callable[[slice], Any]) -> Any:
-    """Add up ``function(rows)`` over an array of ``shape``."""
+def over_runs(job: Job, shape: tuple[int, ...], function: Callable[[slice], Any]) -> Any:
+    """Call ``function(rows)`` over an array of ``shape``, and add up what it returns, unless that is None."""
     n_rows, width = shape
     step = max(256, 32_768 // max(1, width))
-    starts = range(0, max(1, n_rows), step)
+    if n_rows <= step:
+        return function(slice(None))
+    starts = range(0, n_rows, step)
     n_threads = min(len(starts), job.threads_for(n_rows * width * (0.3 + 0.02 * width)))
     stopped: list[bool] = []
 
     def add_share(thread: int) -> Any:
-        return sum(function(slice(first, first + step)) for first in starts[thread::n_threads] if not stopped)
+        share = starts[len(starts) * thread // n_threads : len(starts) * (thread + 1) // n_threads]
+        results = (function(slice(first, first + step)) for first in share if not stopped)
+        return sum(result for result in results if result is not None)
 
     return sum(run_parallel(add_share, n_threads, on_error=lambda: stopped.append(True)))
 
 
 def inner_products(job: Job, A: np.ndarray, B: np.ndarray) -> np.ndarray:
     """``A' @ B``."""
-    return sum_over_runs(job, A.shape, lambda rows: A[rows].conj().T @ B[rows])
+    return over_runs(job, A.shape, lambda rows: A[rows].conj().T @ B[rows])
 
 
 def rotate(job: Job, A: np.ndarray, Q: np.ndarray) -> None:
     """``A = A @ Q`` in place, for a square Q."""
+    over_runs(job, A.shape, lambda rows: np.copyto(A[rows], A[rows] @ Q))
 
-    def rotate_run(rows: slice) -> int:
-        A[rows] = A[rows] @ Q
-        return 0
 
-    sum_over_runs(job, A.shape, rotate_run)
+def multiply_columns(job: Job, A: np.ndarray, factors: np.ndarray) -> None:
+    over_runs(job, A.shape, lambda rows: np.copyto(A[rows], A[rows] * factors, casting="same_kind"))
 
 
 def copy(job: Job, target: np.ndarray, source: np.ndarray) -> None:
-    def copy_run(rows: slice) -> int:
-        target[rows] = source[rows]
-        return 0
-
-    sum_over_runs(job, source.shape, copy_run)
+    over_runs(job, source.shape, lambda rows: np.copyto(target[rows], source[rows]))
 
 
 def compact(job: Job, A: np.ndarray) -> np.ndarray:
@@ -54,17 +53,26 @@ def compact(job: Job, A: np.ndarray) -> np.ndarray:
     return result
 
 
-def column_dots(job: Job, A: np.ndarray, B: np.ndarray) -> np.ndarray:
-    """The real part of the diagonal of ``A' @ B``."""
-    return sum_over_runs(job, A.shape, lambda rows: np.einsum("ij,ij->j", A[rows].conj(), B[rows]).real)
+def _column_dots(A: np.ndarray, B: np.ndarray) -> np.ndarray:
+    return np.einsum("ij,ij->j", A.conj(), B).real
 
 
-def residual_norms(job: Job, images: np.ndarray, vectors: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """The norms of the columns of ``images - vectors * values``."""
+def rotate_and_measure(
+    job: Job, vectors: np.ndarray, rotation: np.ndarray, images: np.ndarray, image_rotation: Any, values: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Rotate both in place. Return the diagonal of ``vectors' images``, and the norms of ``images - vectors * values``.
 
-    def squares(rows: slice) -> np.ndarray:
-        difference = vectors[rows] * values
-        difference -= images[rows]
-        return np.einsum("ij,ij->j", difference.conj(), difference).real
+    An ``image_rotation`` of None leaves the images as they are.
+    """
 
-    return np.sqrt(sum_over_runs(job, vectors.shape, squares))
+    def measure(rows: slice) -> np.ndarray:
+        vectors[rows] = new = vectors[rows] @ rotation
+        if image_rotation is not None:
+            images[rows] = images[rows] @ image_rotation
+        dots = _column_dots(new, images[rows])
+        new *= values
+        new -= images[rows]
+        return np.array([dots, _column_dots(new, new)])
+
+    dots, squares = over_runs(job, vectors.shape, measure)
+    return dots, np.sqrt(squares)

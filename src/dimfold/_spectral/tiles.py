@@ -5,25 +5,16 @@ orthogonalised stays in the cache. The last tile is padded with zeros. A tile's 
 vectors. Each kernel takes the tiles of one thread.
 """
 
-import functools
 import math
 from typing import Any
 
 import numpy as np
-from numba.core.registry import cpu_target
 
 from dimfold._kernels import simd
 from dimfold._kernels.jit import kernel
 
 GROUP = 4
 """Kernels take this many vectors at a time, so arrays of coefficients are padded by it with zeros."""
-
-
-@functools.cache
-def register_lanes(dtype: np.dtype) -> tuple[int, ...]:
-    """The lanes of one register: these kernels keep many sums, which must not spill."""
-    features = cpu_target.target_context.codegen().magic_tuple()[2]
-    return simd.lanes((64 if "+avx512f" in features else 32) // dtype.itemsize)
 
 
 @kernel(inline=True)
@@ -53,14 +44,14 @@ def _four(array: Any, row: int, column: int) -> Any:
 
 
 @kernel(inline=True)
-def _subtract(tile: Any, block: int, end: int, first: int, stop: int, coefficients: Any, sums: Any, like: Any) -> None:
-    """Vectors ``block:end`` lose their combinations of vectors ``first:stop``, summed apart to round only once."""
+def _subtract(tile: Any, block: int, end: int, is_used: Any, coefficients: Any, sums: Any, like: Any) -> None:
+    """Vectors ``block:end`` lose their combinations of the used groups before them, summed apart to round only once."""
     length = tile.shape[1]
     for offset in range(0, sums.size, len(like)):
         simd.store(sums, offset, simd.splat(0.0, like))
-    for row in range(first, stop, GROUP):
-        last = (stop - 1 - row) * length
-        for column in range(0, end - block, GROUP):
+    for row in range(0, block, GROUP):
+        last = (block - 1 - row) * length
+        for column in range(0, end - block if is_used[row // GROUP] else 0, GROUP):
             c0, c1 = _four(coefficients, row, column), _four(coefficients, row + 1, column)
             c2, c3 = _four(coefficients, row + 2, column), _four(coefficients, row + 3, column)
             for x in range(0, length, len(like)):
@@ -110,12 +101,12 @@ def _measure(tile: Any, block: int, end: int, first: int, products: Any, like: A
 
 @kernel
 def sweep(
-    tiles: Any, block: int, end: int, span: Any, coefficients: Any, first: int, products: Any, sums: Any, like: Any
+    tiles: Any, block: int, end: int, is_used: Any, coefficients: Any, first: int, products: Any, sums: Any, like: Any
 ) -> None:
-    """Subtract ``coefficients`` times the vectors in ``span`` from the block, then measure it against ``first:end``."""
+    """Subtract ``coefficients`` times the used groups of vectors from the block, then measure it against ``first:end``."""
     for tile in range(len(tiles)):
-        if span[0] < span[1]:
-            _subtract(tiles[tile], block, end, span[0], span[1], coefficients, sums, like)
+        if len(is_used):
+            _subtract(tiles[tile], block, end, is_used, coefficients, sums, like)
         _measure(tiles[tile], block, end, first, products, like)
 
 
@@ -173,3 +164,26 @@ def factorise(gram: Any, sizes: Any, factor: Any, inverse: Any) -> float:
             squares += (inverse[i, j] * simd.conjugate(inverse[i, j])).real * sizes[i, i].real
         growth = max(growth, squares)
     return math.sqrt(growth)
+
+
+@kernel
+def select_groups(products: Any, block: int, negligible: float, coefficients: Any, is_used: Any) -> int:
+    """Copy the inner products that are worth removing from a block to ``coefficients``, and zero the others.
+
+    A group of vectors is not worth reading if the block's parts along them are all below ``negligible`` of its length.
+    Return how many vectors are used.
+    """
+    n_used = 0
+    for group in range(len(is_used)):
+        first, end = group * GROUP, min(block, (group + 1) * GROUP)
+        used = False
+        for row in range(first, end):
+            for column in range(products.shape[1]):
+                used |= abs(products[row, column]) > negligible * math.sqrt(products[block + column, column].real)
+        for row in range(first, end):
+            for column in range(products.shape[1]):
+                products[row, column] *= used
+                coefficients[row, column] = products[row, column]
+        is_used[group] = used
+        n_used += used * (end - first)
+    return n_used
