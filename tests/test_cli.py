@@ -22,6 +22,10 @@ def folder(tmp_path, monkeypatch, B):
     return tmp_path
 
 
+def run(command):
+    return main(command.split())
+
+
 def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
@@ -32,7 +36,7 @@ def exact_scores(A, k):
 
 
 def test_pca_writes_scores_a_model_a_picture_and_a_summary(B, capsys, folder):
-    assert main("pca B.npz -k 3 -o Y.npy --save model --plot p.png --max-memory 50MB".split()) == 0
+    assert run("pca B.npz -k 3 -o Y.npy --save model --plot p.png --max-memory 50MB") == 0
     expected = exact_scores(B - B.mean(axis=0), 3)
     assert_allclose(np.load("Y.npy"), expected, atol=1e-5)
     assert_allclose(dimfold.load("model").transform(B), expected, atol=1e-5)
@@ -45,7 +49,7 @@ def test_pca_writes_scores_a_model_a_picture_and_a_summary(B, capsys, folder):
 
 
 def test_svd_to_a_share_of_variance_and_a_table(B):
-    assert main("svd B.npz -k 0.2 -o Y.TSV".split()) == 0
+    assert run("svd B.npz -k 0.2 -o Y.TSV") == 0
     table = pd.read_csv("Y.TSV", sep="\t")
     shares = exact_scores(B, 50).var(axis=0).cumsum() / B.var(axis=0).sum()
     assert list(table) == [f"truncatedsvd{i}" for i in range(np.searchsorted(shares, 0.2) + 1)]
@@ -56,11 +60,11 @@ def test_svd_to_a_share_of_variance_and_a_table(B):
 def test_a_projection_prints_the_bits_that_it_stores(B, capsys, dtype):
     X = scipy.sparse.csr_array((10 * B).astype(dtype))
     scipy.sparse.save_npz("X.npz", X)
-    assert main("project X.npz -k 16 --seed 7 -o Y.npy --save model --plot p.svg".split()) == 0
+    assert run("project X.npz -k 16 --seed 7 -o Y.npy --save model --plot p.svg") == 0
     stored = np.load("Y.npy")
     assert_array_equal(stored, dimfold.RandomProjection(16, random_state=7).fit_transform(X), strict=True)
     capsys.readouterr()
-    assert main("transform model X.npz".split()) == 0
+    assert run("transform model X.npz") == 0
     output, errors = capsys.readouterr()
     assert_array_equal(np.loadtxt(output.splitlines(), stored.dtype, delimiter=",", skiprows=1), stored)
     assert "seed 7" in errors
@@ -73,7 +77,7 @@ def test_transform_applies_any_model_to_a_table(B, name):
     table.to_csv("table.csv", index=False)
     model = getattr(dimfold, name)(2).fit(table)
     model.save("model")
-    assert main("transform model table.csv -o Y.csv --plot p.pdf".split()) == 0
+    assert run("transform model table.csv -o Y.csv --plot p.pdf") == 0
     assert_allclose(pd.read_csv("Y.csv"), model.transform(table), atol=1e-10)
 
 
@@ -108,7 +112,7 @@ def test_an_error_is_one_line_and_changes_no_file(B, folder, capsys, command, me
     os.symlink("B.npz", "symbolic.npy")
     os.link("B.npz", "hard.npy")
     before = contents(folder)
-    assert main(command.split()) == 1
+    assert run(command) == 1
     output, errors = capsys.readouterr()
     assert (output, errors.count("\n")) == ("", 1)
     assert message in errors
@@ -118,7 +122,7 @@ def test_an_error_is_one_line_and_changes_no_file(B, folder, capsys, command, me
 @pytest.mark.parametrize("command", ["", "pca B.npz", "pca B.npz -k many"])
 def test_wrong_usage_is_one_line(capsys, command):
     with pytest.raises(SystemExit, match="2"):
-        main(command.split())
+        run(command)
     assert capsys.readouterr().err.count("\n") == 1
 
 
@@ -133,13 +137,13 @@ def test_being_stopped_at_the_last_step_leaves_nothing(folder, monkeypatch, even
 
     monkeypatch.setattr(dimfold.PCA, "save", stop)
     with pytest.raises(SystemExit, match=f"^{status}$"):
-        sys.exit(main("pca B.npz -k 2 -o Y.npy --save model".split()))
+        sys.exit(run("pca B.npz -k 2 -o Y.npy --save model"))
     assert list(folder.iterdir()) == [folder / "B.npz"]
 
 
 def test_progress_shows_on_a_terminal(capsys, monkeypatch):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
-    assert main("pca B.npz -k 2".split()) == 0
+    assert run("pca B.npz -k 2") == 0
     assert "rows/s" in capsys.readouterr().err
 
 

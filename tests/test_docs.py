@@ -1,5 +1,6 @@
 """The manual's code runs, and its links lead somewhere."""
 
+import inspect
 import re
 from pathlib import Path
 
@@ -39,3 +40,20 @@ def test_links_lead_to_files_and_headings(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", prose(target), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.parametrize("name", dimfold.__all__)
+def test_the_api_page_has_every_name_with_its_true_signature(name):
+    text = (ROOT / "docs" / "api.md").read_text("utf-8")
+    if name.endswith(("Error", "Result")):
+        assert f"`{name}`" in text
+        return
+    (written,) = re.findall(rf"^{name}\((.*?)\)$", text, re.MULTILINE | re.DOTALL)
+    documented = eval(
+        f"lambda {' '.join(written.split())}: 0".replace("...", "n_threads=None, max_memory=None, progress=False")
+    )
+
+    def defaults(function):
+        return [(key, parameter.default) for key, parameter in inspect.signature(function).parameters.items()]
+
+    assert defaults(documented) == defaults(getattr(dimfold, name))

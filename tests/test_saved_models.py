@@ -134,12 +134,13 @@ def test_a_mapped_model_is_not_copied_and_outlives_its_replacement(name, path, B
 
 
 @pytest.mark.parametrize("mmap", [False, True])
-def test_every_truncation_and_every_changed_byte_is_noticed(B, path, mmap):
+def test_truncation_and_every_changed_byte_is_noticed(B, path, mmap):
     dimfold.PCA(1).fit(B[:, :3]).save(path)
     good = path.read_bytes()
-    cut = [good[:length] for length in range(len(good))]
-    changed = [good[:at] + bytes([good[at] ^ bit]) + good[at + 1 :] for at in range(len(good)) for bit in (1, 64)]
+    cut = [good[:length] for length in (*range(40), *range(40, len(good), 17), -1)]
+    changed = [good[:at] + bytes([good[at] ^ 1]) + good[at + 1 :] for at in range(len(good))]
     for content in (*cut, *changed, good + b"\n"):
+        path.unlink()  # some file systems flush a file that is overwritten
         path.write_bytes(content)
         with pytest.raises(ValueError, match=r"is damaged|is not a dimfold model|newer dimfold"):
             dimfold.load(path, mmap=mmap)

@@ -236,7 +236,10 @@ def test_eight_threads_share_one_model_and_leave_the_settings_alone():
     import concurrent.futures, numba, scipy.linalg, threadpoolctl
     X = matrix(20_000, 300)
     threadpoolctl.threadpool_limits(3, "blas")
-    settings = lambda: [numba.config.NUMBA_NUM_THREADS, *(pool["num_threads"] for pool in threadpoolctl.threadpool_info())]
+
+    def settings():
+        return [numba.config.NUMBA_NUM_THREADS, *(pool["num_threads"] for pool in threadpoolctl.threadpool_info())]
+
     before = settings()
     pca = dimfold.PCA(5, n_threads=2).fit(X)
     projection = dimfold.RandomProjection(16, n_features=300, random_state=0, n_threads=2)
@@ -306,7 +309,7 @@ def test_ctrl_c_stops_a_fit_and_leaves_the_old_model_and_the_process_usable():
         while True:
             model.fit(X)
     except KeyboardInterrupt:
-        report(same=[np.array_equal(m.transform(X), expected) for m in (model, dimfold.PCA(**model.get_params()).fit(X))])
+        report(same=[np.array_equal(model.transform(X), expected), np.array_equal(model.fit(X).transform(X), expected)])
     """)
     assert any(line == "fitting\n" for line in process.stderr)
     time.sleep(0.2)

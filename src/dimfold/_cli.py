@@ -174,7 +174,7 @@ def _reduce(arguments: argparse.Namespace) -> None:
             next(source.blocks(max_memory=arguments.max_memory), None)
         if prints_rows or drafts.keys() - {"save"}:
             is_npy = suffixes.get("output") == ".npy"
-            file: Any = stack.enter_context(drafts["output"].open("rb+") if is_npy else tempfile.TemporaryFile())
+            file: Any = stack.enter_context(drafts["output"].open("rb+") if is_npy else tempfile.TemporaryFile())  # noqa: SIM115
             dtype = np.dtype(np.float32 if source.dtype == np.float32 else np.float64)
             scores = model.transform(source, out=_mapped_npy(file, (source.shape[0], model.n_components_), dtype))
             if prints_rows or suffixes.get("output") in _SEPARATORS:

@@ -11,6 +11,7 @@ from dimfold._estimators.base import Estimator
 from dimfold._estimators.incomplete_pca import IncompletePCA
 from dimfold._estimators.pca import PCA
 from dimfold._estimators.random_projection import RandomProjection
+from dimfold._estimators.sparse_pca import SparsePCA
 from dimfold._estimators.truncated_svd import TruncatedSVD
 from dimfold._projection.distortion import distortion
 from dimfold._spectral.functions import eigh, svd
@@ -66,7 +67,7 @@ def _rehearse_fits(dtype: Any, index_dtype: Any) -> None:
         projection = RandomProjection(2048, random_state=0, **options).fit(thin)  # type: ignore[arg-type]
         _rehearse_transform(projection, dtype, index_dtype)
     distortion(thin, projection.transform(thin), n_pairs=10)
-    for model in (IncompletePCA(solver="em", tol=1), IncompletePCA(solver="newton", tol=1)):
+    for model in (IncompletePCA(solver="em", tol=1), IncompletePCA(solver="newton", tol=1), SparsePCA()):
         _rehearse_transform(model.fit(tall), dtype, index_dtype)
 
 

@@ -11,9 +11,10 @@ from dimfold._estimators.incomplete_pca import IncompletePCA
 from dimfold._estimators.model_file import damaged, read_model
 from dimfold._estimators.pca import PCA
 from dimfold._estimators.random_projection import RandomProjection
+from dimfold._estimators.sparse_pca import SparsePCA
 from dimfold._estimators.truncated_svd import TruncatedSVD
 
-_ESTIMATORS = {cls.__name__: cls for cls in (RandomProjection, PCA, TruncatedSVD, IncompletePCA)}
+_ESTIMATORS = {cls.__name__: cls for cls in (RandomProjection, PCA, TruncatedSVD, IncompletePCA, SparsePCA)}
 
 
 def _check_shapes(path: str | os.PathLike[str], state: dict[str, Any]) -> None:
