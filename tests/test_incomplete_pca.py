@@ -189,7 +189,7 @@ def test_results_are_in_the_pca_basis(X, solver, prior):
     assert (np.diff(fitted.explained_variance_) < 0).all()
     assert (fitted.components_[range(3), np.abs(fitted.components_).argmax(axis=1)] > 0).all()
     assert (0.85 if prior == "ridge" else 0.95) < fitted.explained_variance_ratio_.sum() <= 1 + 1e-12
-    assert 0.08 < fitted.noise_variance_ < 0.11
+    assert_allclose(fitted.noise_variance_, 0.3**2, rtol=0.25 if prior == "ridge" else 0.05)
     assert (np.diff(fitted.costs_) <= 0).all() and fitted.n_iter_ == len(fitted.costs_) > 2
     assert fitted.solver_ == solver
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from dimfold._arguments import check_choice, check_integer, check_real, make_generator
-from dimfold._estimators.base import Estimator
+from dimfold._estimators.linear import LinearEstimator
 from dimfold._incomplete import fit
 from dimfold._incomplete.centring import Frame, Observations, centred
 from dimfold._incomplete.fold_in import column_factors
@@ -17,10 +17,9 @@ from dimfold._incomplete.predict import Predictor
 from dimfold._incomplete.priors import PRIORS, Prior
 from dimfold._kernels.job import Job
 from dimfold._matrix.seam import Matrix
-from dimfold._operators.matrix import multiply
 
 
-class IncompletePCA(Estimator):
+class IncompletePCA(LinearEstimator):
     """PCA of a matrix in which an absent entry is unknown, not zero.
 
     Unknown entries are NaN in an array or a DataFrame, and not stored in a sparse matrix, where a stored 0 is an
@@ -60,6 +59,8 @@ class IncompletePCA(Estimator):
         "ppca", otherwise the squared error plus any penalty.
     n_components_, n_samples_, n_iter_, solver_, penalty_
     """
+
+    _whitening = None
 
     def __init__(
         self,
@@ -132,7 +133,7 @@ class IncompletePCA(Estimator):
 
     def _keep_basis(self, observations: Observations, columns: Columns, k: int, matrix: Matrix) -> None:
         frame, dtype = observations.frame, matrix.dtype
-        components = matrix.job.new_result((k, matrix.shape[1]), dtype)
+        components = matrix.job.new_result((matrix.shape[1], k), dtype).T
         basis = fit.pca_basis(observations, columns, k)
         used = frame.places >= 0
         components[:] = 0
@@ -163,14 +164,6 @@ class IncompletePCA(Estimator):
 
     def _transform(self, matrix: Matrix, out: np.ndarray | None) -> np.ndarray:
         return self._predictor().transform(matrix, out)
-
-    def inverse_transform(self, Y: Any) -> np.ndarray:
-        """``Y @ components_ + mean_``: every entry of the rows that have the scores ``Y``."""
-        with self._job() as job:
-            scores = self._read_scores(Y, job)
-            dtype = np.promote_types(scores.dtype, self.mean_.dtype)
-            components, mean = (array.astype(dtype, copy=False) for array in (self.components_, self.mean_))
-            return multiply(scores, components, mean, dtype=scores.dtype)
 
     def impute(self, X: Any, out: np.ndarray | None = None) -> np.ndarray:
         """``X`` as a dense array, with predictions in its gaps. ``out`` may be an array or a memory map."""

@@ -30,7 +30,8 @@ def _sample(observations: Observations) -> SparseBlock:
     def add(parts: list, block: SparseBlock, first_row: int) -> None:
         parts.append((first_row, take_rows(block, np.arange(-first_row % stride, block.shape[0], stride))))
 
-    parts = [part for _, part in sorted(matrix.reduce(add, list, cost=0.01), key=operator.itemgetter(0))]
+    numbered: list[tuple[int, SparseBlock]] = matrix.reduce(add, list, cost=0.01)
+    parts = [part for _, part in sorted(numbered, key=operator.itemgetter(0))]
     indptr = np.concatenate([[0], *(np.diff(part.indptr) for part in parts)]).cumsum()
     indices, data = np.concatenate([part.indices for part in parts]), np.concatenate([part.data for part in parts])
     return SparseBlock.of(indptr, indices, data, matrix.shape[1])

@@ -6,11 +6,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dimfold._incomplete.observed import BLOCK_ENTRIES, flattened
+from dimfold._kernels import simd
 from dimfold._kernels.jit import kernel, read_only
 from dimfold._matrix.blocks import Block, SparseBlock
 from dimfold._matrix.prepared import Prepared
 from dimfold._matrix.seam import InMemory, Matrix
 from dimfold._matrix.statistics import column_moments
+
+_SUMS = simd.lanes(4)
 
 
 class Frame(NamedTuple):
@@ -42,41 +45,42 @@ class Observations(NamedTuple):
 @kernel
 def _measure(indptr: np.ndarray, indices: Any, values: np.ndarray, sums: np.ndarray, row_counts: np.ndarray) -> None:
     """Each column has four ``sums``: its count, its total, its greatest value and minus its least."""
+    is_total = simd.lane_numbers(_SUMS) < 2
     for row in range(len(indptr) - 1):
         first, count = np.uintp(indptr[row]), 0
-        for entry in range(first, np.uintp(indptr[row + 1])):
-            value = np.float64(values[entry])
-            if value == value:
-                column = entry - first if indices is None else np.uintp(indices[entry])
-                sums[column, 0] += 1
-                sums[column, 1] += value
-                sums[column, 2] = max(sums[column, 2], value)
-                sums[column, 3] = max(sums[column, 3], -value)
-                count += 1
+        for entry in range(first, np.uintp(indptr[row + 1])):  # without a branch: NaN comes at random
+            value = simd.splat(np.float64(values[entry]), _SUMS)
+            at = 4 * np.intp(entry - first if indices is None else np.uintp(indices[entry]))
+            old = simd.load(sums, at, _SUMS)
+            terms = simd.with_lane(simd.with_lane(value, 0, 1.0), 3, -np.float64(values[entry]))
+            totals = old + simd.select(value == value, terms, 0)
+            simd.store(sums, at, simd.select(is_total, totals, simd.select(terms > old, terms, old)))
+            count += values[entry] == values[entry]
         row_counts[row] = count
 
 
 @kernel
 def _centre(
-    indptr: np.ndarray, indices: Any, values: np.ndarray, frame: Any, starts: np.ndarray, columns: Any, out: np.ndarray
+    indptr: np.ndarray, indices: Any, values: np.ndarray, frame: Any, span: Any, columns: Any, out: np.ndarray
 ) -> None:
-    """Write the known entries to ``columns`` (unless it is None) and ``out`` from ``starts[0]`` on.
+    """Write the known entries to that ``span`` of ``out``, and of ``columns`` unless it is None.
 
-    ``indptr`` is overwritten with where each row has gone.
+    ``indptr`` is overwritten with where each row has gone. To spare a branch, an unknown entry is written too, where
+    the next will replace it.
     """
     means, unit, places = frame
-    at = np.uintp(starts[0])
+    at, limit = np.uintp(span[0]), np.uintp(span[1])
     for row in range(len(indptr) - 1):
         first, end = np.uintp(indptr[row]), np.uintp(indptr[row + 1])
         indptr[row] = at
         for entry in range(first, end):
-            if values[entry] == values[entry]:
+            if at < limit:
                 column = entry - first if indices is None else np.uintp(indices[entry])
-                if places[column] >= 0:
-                    out[at] = (values[entry] - means[column]) * unit
-                    if columns is not None:
-                        columns[at] = places[column]
-                    at += np.uintp(1)
+                value, place = values[entry], places[column]
+                out[at] = (value - means[column]) * unit
+                if columns is not None:
+                    columns[at] = place
+                at += np.uintp((value == value) & (place >= 0))
     indptr[len(indptr) - 1] = at
 
 
@@ -87,7 +91,7 @@ def _for_kernel(frame: Frame) -> tuple[np.ndarray, float, np.ndarray]:
 def centred_block(frame: Frame, n_columns: int, dtype: Any, block: Block) -> SparseBlock:
     indptr, indices, values = flattened(block)
     columns, out = np.empty(len(values), np.int32), np.empty(len(values), dtype)
-    _centre(indptr, indices, values, _for_kernel(frame), np.zeros(1, np.int64), columns, out)
+    _centre(indptr, indices, values, _for_kernel(frame), (0, len(out)), columns, out)
     return SparseBlock.of(indptr.astype(np.int32), columns, out, n_columns)
 
 
@@ -104,24 +108,25 @@ def _merge_sums(sums: np.ndarray, more: np.ndarray) -> np.ndarray:
 def _centred_matrix(raw: Matrix, frame: Frame, n_columns: int, indptr: np.ndarray) -> Matrix:
     """A copy if ``raw`` is in memory and there is ample room; otherwise each block is centred as it is read."""
     n_entries = int(indptr[-1])
-    block = raw.block if isinstance(raw, InMemory) else None
-    same_places = isinstance(block, SparseBlock) and (raw.n_entries, raw.shape[1]) == (n_entries, n_columns)
-    shared = block.indices if same_places and isinstance(block, SparseBlock) and block.indices.itemsize == 4 else None
-    n_bytes = n_entries * (raw.dtype.itemsize + 4 * (shared is None))
+    block: Any = raw.block if isinstance(raw, InMemory) else None
+    keeps_places = isinstance(block, SparseBlock) and (raw.n_entries, raw.shape[1]) == (n_entries, n_columns)
+    shares_indices = keeps_places and block.indices.dtype == np.int32
+    n_bytes = n_entries * (raw.dtype.itemsize + (0 if shares_indices else 4))
     if block is None or not raw.job.fits(2 * n_bytes):
-        matrix = Prepared(raw, partial(centred_block, frame, n_columns, raw.dtype), n_columns)  # type: ignore[arg-type]
+        matrix = Prepared(raw, partial(centred_block, frame, n_columns, raw.dtype), n_columns)
         matrix.is_sparse, matrix.n_entries = True, n_entries
         return matrix
 
     raw.job.hold(n_bytes, "Centring the observations")
-    columns, values = np.empty(n_entries, np.int32) if shared is None else None, np.empty(n_entries, raw.dtype)
+    columns, values = None if shares_indices else np.empty(n_entries, np.int32), np.empty(n_entries, raw.dtype)
 
-    def centre(_: object, rows: Block, __: int, starts: np.ndarray) -> None:
-        _centre(*flattened(rows), _for_kernel(frame), starts, columns, values)
+    def centre(_: object, rows: Block, first_row: int) -> None:
+        span = (int(indptr[first_row]), int(indptr[first_row + rows.shape[0]]))
+        _centre(*flattened(rows), _for_kernel(frame), span, columns, values)
 
-    raw.reduce(centre, int, sides=(indptr,), max_entries=BLOCK_ENTRIES)
+    raw.reduce(centre, int, max_entries=BLOCK_ENTRIES)
     indptr = indptr.astype(np.int32 if n_entries < 2**31 else np.int64)
-    return InMemory(SparseBlock.of(indptr, shared if columns is None else columns, values, n_columns), raw.job)  # type: ignore[arg-type]
+    return InMemory(SparseBlock.of(indptr, block.indices if columns is None else columns, values, n_columns), raw.job)
 
 
 def centred(raw: Matrix) -> Observations:

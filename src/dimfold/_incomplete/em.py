@@ -30,8 +30,8 @@ _LEAST_SINGLE_WORK = 3e6
 def sweep_cost(n_entries: float, n_rows: int, n_columns: int, size: int) -> float:
     """Rough nanoseconds of a sweep on one thread."""
     width = packed.record_width(size)
-    per_entry = 1 + width * (0.07 if n_columns * width < 400_000 else 0.16)
-    return n_entries * per_entry + n_rows * (width + size**3 / 40) + n_columns * (8 * width + size**3 / 5)
+    per_entry = 1 + width * (0.06 if n_columns * width < 250_000 else 0.1)
+    return n_entries * per_entry + n_rows * (15 + width + size**3 / 40) + n_columns * (4 * width + size**3 / 8)
 
 
 def _tile_rows(width: int, dtype: Any) -> int:
@@ -71,26 +71,22 @@ class _Sums:
             tile = self._tile[: len(rows[0]) - 1]
             packed.gather(*rows, table, len(ridge), tile)
             self.log_determinant += packed.solve(tile, ridge, 1, noise, tile, self._work)
-            self.rows += tile.sum(axis=0, dtype=np.float64)
+            packed.add_up(tile, self.rows)
             packed.scatter(*rows, tile, len(ridge), self._recent)
             self._n_recent += len(tile)
             if self._n_recent >= _ROWS_PER_FLUSH:
-                self._flush(self.columns)
+                self.flush()
 
-    def _flush(self, columns: np.ndarray) -> None:
+    def flush(self) -> None:
         if self._recent is not self.columns and self._n_recent:
-            columns += self._recent
+            self.columns += self._recent
             self._recent[:] = self._n_recent = 0
 
     def __iadd__(self, other: "_Sums") -> "_Sums":
-        other._flush(self.columns)
+        other.flush()
         self.columns += other.columns
         self.rows += other.rows
         self.log_determinant += other.log_determinant
-        return self
-
-    def finished(self) -> "_Sums":
-        self._flush(self.columns)
         return self
 
 
@@ -112,7 +108,7 @@ class _Sweeper:
     def _pass_over_rows(self, table: np.ndarray, weights: Weights) -> _Sums:
         matrix, size = self._matrix, len(weights.rows)
         if self._layout != (size, table.dtype):
-            self._layout, self._spare = (size, table.dtype), []
+            self._layout, self._spare, self._moments = (size, table.dtype), [], np.zeros(table.shape)
         spare, used = self._spare, []
 
         def start() -> _Sums:
@@ -131,14 +127,15 @@ class _Sweeper:
             memory=_thread_memory(matrix.shape[1], size),
         )
         self._spare = used
-        return total.finished()
+        total.flush()
+        return total
 
-    def sweep(self, table: np.ndarray, weights: Weights) -> tuple[np.ndarray, Summary]:
-        """Update the rows, then the columns. Return the columns' new moments."""
+    def sweep(self, table: np.ndarray, weights: Weights) -> Summary:
+        """Update the rows, then the columns."""
         prior, size = self._prior, len(weights.rows)
         sums = self._pass_over_rows(table, weights)
         vector = slice(packed.triangle(size), packed.triangle(size) + size)
-        moments = np.zeros_like(sums.columns)
+        moments = self._moments
 
         def update(part: slice, work: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
             equations, out = sums.columns[part], moments[part]
@@ -146,18 +143,24 @@ class _Sweeper:
             equations[:, vector.start] += weights.columns[0] * weights.targets[part]
             log_determinant = packed.solve(equations, weights.columns, 0, weights.noise * prior.columns_vary, out, work)
             equations[:, vector.start] = from_data
-            return log_determinant, out.sum(axis=0), np.einsum("jw,jw->w", out, equations)
+            packed.add_up(out, total := np.zeros(out.shape[1]))
+            return log_determinant, total, np.einsum("jw,jw->w", out, equations)
 
-        log_determinant, total, products = (sum(parts) for parts in zip(*self._over_columns(size, update), strict=True))
+        log_determinant, total, products = (
+            np.sum(parts, axis=0) for parts in zip(*self._over_columns(size, update), strict=True)
+        )
         error = prior.observations.squares.sum() - 2 * products[vector].sum() + packed.unpack(products, size).sum()
         log_volume = prior.observations.n_rows * (size - 1) * math.log(weights.noise) - sums.log_determinant
         if prior.columns_vary:
             log_volume += len(table) * size * math.log(weights.noise) - log_determinant
         rows, columns = packed.unpack(sums.rows, size), packed.unpack(total, size)
-        return moments, Summary(error, rows, columns, moments[:, vector], log_volume)
+        return Summary(error, rows, columns, moments[:, vector], log_volume)
 
-    def realigned(self, moments: np.ndarray, R: np.ndarray, dtype: Any) -> np.ndarray:
-        table = simd.aligned_zeros((len(moments), packed.record_width(len(R))), dtype)
+    def realigned(self, R: np.ndarray, table: np.ndarray) -> np.ndarray:
+        """The last sweep's columns in a new basis. They replace ``table`` unless components are dropped."""
+        if len(R) < R.shape[1]:
+            table = simd.aligned_zeros((len(table), packed.record_width(len(R))), table.dtype)
+        moments = self._moments
         self._over_columns(R.shape[1], lambda part, work: packed.change_basis(moments[part], R, table[part], work))
         return table
 
@@ -193,16 +196,17 @@ def iterate(prior: Prior, start: Columns, progress: Progress) -> Columns:
     observations, weights, size = prior.observations, start.weights, len(start.weights.rows)
     job, n_columns = observations.matrix.job, len(start.means)
     with job.holding(working_memory(n_columns, size) - _thread_memory(n_columns, size), "EM"):
-        dtype: Any = np.float32 if _suits_single_precision(prior, size, progress.tol) else np.float64
+        dtype = np.float32 if _suits_single_precision(prior, size, progress.tol) else np.float64
         sweeper, table = _Sweeper(prior), _table_of(start, dtype)
         while progress.goes_on():
-            moments, summary = sweeper.sweep(table, weights)
-            if dtype == np.float32 and prior.noise(summary) < _LEAST_SINGLE_NOISE * observations.variance:
-                dtype, table = np.float64, table.astype(np.float64)
-                continue
-            if not progress.accepts(summary):  # only rounding can raise the cost
+            summary = sweeper.sweep(table, weights)
+            is_single = table.dtype == np.float32
+            is_resolved = not is_single or prior.noise(summary) > _LEAST_SINGLE_NOISE * observations.variance
+            if is_resolved and progress.accepts(summary):
+                realignment = prior.realignment(summary, prune=progress.noise_has_settled)
+                table, weights = sweeper.realigned(realignment.columns, table), prior.weights(summary, realignment)
+            elif is_single:
+                table = table.astype(np.float64)
+            else:  # only rounding can raise the cost
                 progress.stop()
-                break
-            realignment = prior.realignment(summary, prune=progress.noise_has_settled)
-            table, weights = sweeper.realigned(moments, realignment.columns, dtype), prior.weights(summary, realignment)
         return _columns_of(table, weights, prior)

@@ -30,13 +30,17 @@ class Basis(NamedTuple):
     """The scores of a row are ``z @ to_scores``."""
 
 
+def _working_memory(observations: Observations, k: int) -> dict[str, int]:
+    n_rows, n_columns = observations.matrix.shape
+    return {"em": em.working_memory(n_columns, k + 1), "newton": newton.working_memory(n_rows, n_columns, k + 1)}
+
+
 def choose_solver(observations: Observations, k: int) -> str:
-    matrix = observations.matrix
-    n_rows, n_columns = matrix.shape
-    em_memory = em.working_memory(n_columns, k + 1)
-    if not matrix.job.fits(max(em_memory, newton_memory := newton.working_memory(n_rows, n_columns, k + 1))):
-        return "em" if em_memory < newton_memory else "newton"
-    problem = (matrix.n_entries, n_rows, n_columns, k + 1)
+    """The faster, or the smaller if only one fits. The costs are fitted to timings, so that no clock is read here."""
+    matrix, memory = observations.matrix, _working_memory(observations, k)
+    if not matrix.job.fits(max(memory.values())):
+        return min(memory, key=memory.__getitem__)
+    problem = (matrix.n_entries, *matrix.shape, k + 1)
     step = newton.step_cost(*problem) + matrix.n_entries * matrix.read_cost
     return "em" if em.sweep_cost(*problem) < _STEPS_PER_SWEEP * step else "newton"
 
@@ -52,6 +56,8 @@ def optimise(
     observations, (default_limit, window) = prior.observations, _LIMITS[solver]
     iterate = em.iterate if solver == "em" else partial(newton.iterate, exponent=exponent)
     k = min(k, observations.n_rows - 1, int(np.count_nonzero(observations.squares)))
+    purpose = f"Fitting {k} components with solver={solver!r}"
+    observations.matrix.job.require(_working_memory(observations, k)[solver], purpose)
     progress = Progress(prior, tol, max_iter or default_limit, window)
     columns = iterate(prior, start.first_components(prior, k, rng), progress)
     while prior.rows_vary and (room := k + 1 - columns.means.shape[1]) and (trial := progress.trial()):

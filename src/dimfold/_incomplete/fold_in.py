@@ -50,27 +50,25 @@ def _normal_equations(
     for row in range(len(indptr) - 1):
         first, end = np.uintp(indptr[row]), np.uintp(indptr[row + 1])
         for at in range(0, size, STEP):
-            vector = variances = zero
-            for entry in range(first, end):
-                start = np.intp(indices[entry]) * 2 * width + at
-                vector = simd.multiply_add(x[entry], simd.load(factors, start, LANES), vector)
-                variances += simd.load(factors, start + width, LANES)
-            simd.store(square, width * width + at, vector)
-            simd.store(square, width * width + width + at, variances)
             for i in range(np.uintp(at), np.uintp(size), np.uintp(4)):
-                a = b = c = d = zero
+                a = b = c = d = vector = variances = zero  # each pass repeats the last two, while it waits for the rest
                 for entry in range(first, end):
                     column = np.uintp(indices[entry])
-                    means = simd.load(factors, np.intp(column) * 2 * width + at, LANES)
+                    start = np.intp(column) * 2 * width + at
+                    means = simd.load(factors, start, LANES)
                     a = simd.multiply_add(factors[column, 0, i], means, a)
                     b = simd.multiply_add(factors[column, 0, i + np.uintp(1)], means, b)
                     c = simd.multiply_add(factors[column, 0, i + np.uintp(2)], means, c)
                     d = simd.multiply_add(factors[column, 0, i + np.uintp(3)], means, d)
+                    vector = simd.multiply_add(x[entry], means, vector)
+                    variances += simd.load(factors, start + width, LANES)
                 start = np.intp(i) * width + at
                 simd.store(square, start, a)
                 simd.store(square, start + width, b)
                 simd.store(square, start + 2 * width, c)
                 simd.store(square, start + 3 * width, d)
+                simd.store(square, width * width + at, vector)
+                simd.store(square, width * width + width + at, variances)
         for p in range(size):
             square[p, p] += square[width + 1, p]
             for q in range(p + 1):

@@ -26,7 +26,7 @@ _TILE_NUMBERS = 1 << 15
 def step_cost(n_entries: float, n_rows: int, n_columns: int, size: int) -> float:
     """Rough nanoseconds of a step on one thread."""
     width = padded(size)
-    per_entry = 1.5 + width * (0.2 if n_columns * width < 50_000 else 0.35)
+    per_entry = 2 + width * (0.4 if n_columns * width < 50_000 else 0.7)
     return n_entries * per_entry + (n_rows + 4 * n_columns) * width * (8 + width / 10)
 
 

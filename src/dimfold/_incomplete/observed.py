@@ -65,7 +65,8 @@ def _stored_in_frame(X: Any) -> Any:
 
 
 def _unchecked_block(X: Any, first_row: int = 0) -> Block:
-    if not scipy.sparse.issparse(X):
+    is_sparse: bool = scipy.sparse.issparse(X)
+    if not is_sparse:
         return checks.dense_numbers(X)
     block = checks.sparse_rows(X)
     if X.format == "coo" and count_entries(block) < X.nnz:  # the conversion has added some up

@@ -78,38 +78,45 @@ def gather(
 
 
 @kernel(inline=True)
-def _add(table: np.ndarray, at: int, vector: Any) -> None:
-    simd.store(table, at, simd.load(table, at, _LANES) + vector)
+def _target(indices: np.ndarray, x: np.ndarray, entry: int, end: int, width: int) -> Any:
+    """Where an entry's record starts, and the weights of its two parts. Past the row's end both are zero."""
+    place, is_real = np.uintp(min(entry, end - 1)), entry < end
+    return np.intp(indices[place]) * width, np.float32(is_real), x[place] * np.float32(is_real)
+
+
+@kernel(inline=True)
+def _add(table: np.ndarray, target: Any, at: int, plain: Any, vector: Any) -> None:
+    start, plain_weight, x = target
+    weights = simd.select(plain, simd.convert(simd.splat(plain_weight, _LANES), table.dtype), x)
+    simd.store(table, start + at, simd.multiply_add(weights, vector, simd.load(table, start + at, _LANES)))
 
 
 @kernel
 def scatter(
     indptr: np.ndarray, indices: np.ndarray, x: np.ndarray, records: np.ndarray, size: int, table: np.ndarray
 ) -> None:
-    """The transpose of ``gather``: add ``records[i]`` to ``table[j]`` for each entry (i, j)."""
+    """The transpose of ``gather``: add ``records[i]`` to ``table[j]`` for each entry (i, j), four entries at a time."""
     width, n_plain = table.shape[1], size * (size + 1) // 2
-    one = simd.convert(simd.splat(1, _LANES), table.dtype)
     places = simd.convert(simd.lane_numbers(_LANES), np.int32)
     for row in range(len(indptr) - 1):
-        first, end = np.uintp(indptr[row]), np.uintp(indptr[row + 1])
-        at = 0
-        while at + 4 * BATCH <= n_plain:
-            a = simd.load(records, row * width + at, _LANES)
-            b = simd.load(records, row * width + at + BATCH, _LANES)
-            c = simd.load(records, row * width + at + 2 * BATCH, _LANES)
-            d = simd.load(records, row * width + at + 3 * BATCH, _LANES)
-            for entry in range(first, end):
-                start = np.intp(indices[entry]) * width + at
-                _add(table, start, a)
-                _add(table, start + BATCH, b)
-                _add(table, start + 2 * BATCH, c)
-                _add(table, start + 3 * BATCH, d)
-            at += 4 * BATCH
-        while at < width:
-            a, plain = simd.load(records, row * width + at, _LANES), places < n_plain - at
-            for entry in range(first, end):
-                _add(table, np.intp(indices[entry]) * width + at, a * simd.select(plain, one, x[entry]))
-            at += BATCH
+        end = indptr[row + 1]
+        for entry in range(indptr[row], end, 4):
+            a, b = _target(indices, x, entry, end, width), _target(indices, x, entry + 1, end, width)
+            c, d = _target(indices, x, entry + 2, end, width), _target(indices, x, entry + 3, end, width)
+            for at in range(0, width, BATCH):
+                vector, plain = simd.load(records, row * width + at, _LANES), places < n_plain - at
+                _add(table, a, at, plain, vector)
+                _add(table, b, at, plain, vector)
+                _add(table, c, at, plain, vector)
+                _add(table, d, at, plain, vector)
+
+
+@kernel
+def add_up(records: np.ndarray, total: np.ndarray) -> None:
+    for first in range(0, records.size, len(total)):
+        for at in range(0, len(total), BATCH):
+            record = simd.convert(simd.load(records, first + at, _LANES), np.float64)
+            simd.store(total, at, simd.load(total, at, _LANES) + record)
 
 
 @kernel(inline=True)

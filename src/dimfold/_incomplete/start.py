@@ -41,7 +41,8 @@ class _Covariance(Wrapper):
         V = V * self._weights
         return (self.inner.gram(V) - self._excess * V) * self._weights
 
-    adjoint = apply
+    def adjoint(self, U: np.ndarray) -> np.ndarray:
+        return self.apply(U)
 
     def cost(self, width: int) -> float:
         return 2 * self.inner.cost(width)
@@ -58,9 +59,9 @@ def _loadings(prior: Prior, unexplained: Matrix, squares: np.ndarray, k: int, rn
     gaps = 1 - counts.mean() / n_rows
     weights = 1 / np.sqrt(counts / counts.mean() + 0.2 * gaps)  # or the most observed columns would lead
     covariance = _Covariance(unexplained, squares * (1 - counts / n_rows), weights)
-    tol = max(1e-9, 0.1 * gaps)
+    tol = max(1e-9, 0.3 * gaps)
     goal = Goal(k, "largest", tol, _MOST_RESTARTS if gaps else 1000, unexplained.job, rng)
-    goal.floor = max(goal.floor, 0.01 * gaps)
+    goal.floor = max(goal.floor, 0.03 * gaps)
     pairs = solve(Hermitian(covariance, goal)).pairs  # if it has not converged, it is still a fair start
     values, (vectors,) = pairs.values, pairs.vectors
     # Each column's regression on those scores, damped where it has few observations.
@@ -90,7 +91,7 @@ def _residual_matrix(matrix: Matrix, columns: Columns, holding: contextlib.ExitS
     """In memory if the observations are and there is room; otherwise computed at each pass."""
     residuals_of = partial(_residuals_of, columns, fold_in.column_factors(columns.means, columns.variances))
 
-    def block_of_residuals(block: SparseBlock) -> SparseBlock:
+    def block_of_residuals(block: Any) -> SparseBlock:
         return block.trimmed()._replace(data=read_only(residuals_of(block).astype(matrix.dtype)))
 
     n_bytes = matrix.n_entries * matrix.dtype.itemsize
@@ -100,6 +101,7 @@ def _residual_matrix(matrix: Matrix, columns: Columns, holding: contextlib.ExitS
     values = np.empty(matrix.n_entries, matrix.dtype)
     options = fold_in.pass_options(matrix, columns.means.shape[1])
     matrix.reduce(lambda _, block, __: np.copyto(values[block.entries], residuals_of(block)), int, **options)
+    assert isinstance(matrix.block, SparseBlock)
     return InMemory(matrix.block._replace(data=read_only(values)), matrix.job)
 
 
