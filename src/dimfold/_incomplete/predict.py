@@ -144,5 +144,7 @@ class Predictor(NamedTuple):
 def take_rows(block: Block, rows: np.ndarray) -> Block:
     if not isinstance(block, SparseBlock):
         return block[rows]
-    taken = block.tocsr()[rows]
-    return SparseBlock.of(taken.indptr, taken.indices, taken.data, block.shape[1])
+    starts, lengths = block.indptr[rows], block.indptr[rows + 1] - block.indptr[rows]
+    indptr = np.concatenate([[0], lengths.cumsum()])
+    entries = np.arange(indptr[-1]) + np.repeat(starts - indptr[:-1], lengths)
+    return SparseBlock.of(indptr, block.indices[entries], block.data[entries], block.shape[1])
