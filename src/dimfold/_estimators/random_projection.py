@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from numbers import Integral
-from typing import TYPE_CHECKING, Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from dimfold._estimators.base import Estimator
 from dimfold._kernels.job import Job
 from dimfold._matrix.inputs import as_matrix
 from dimfold._matrix.seam import InMemory, Matrix
+from dimfold._matrix.sources.base import Source
 from dimfold._projection.dimension import check_eps, min_dim, nonzeros_for_one_hot_rows, usual_nonzeros
 from dimfold._projection.inverse import check_invertible, least_norm_preimage
 from dimfold._projection.matrix import (
@@ -45,6 +46,16 @@ def _seed(random_state: Any) -> int:
     return int(generator.integers(2**53))  # exact in JSON and in a spreadsheet's numbers
 
 
+class _Implied:
+    """A fitted attribute that, until ``fit`` puts one in ``__dict__``, is worked out from the parameters."""
+
+    def __init__(self, field: str) -> None:
+        self._field = field
+
+    def __get__(self, model: Any, _: Any = None) -> Any:
+        return self if model is None else getattr(model._identity(), self._field)
+
+
 class RandomProjection(Estimator):
     """Project rows to ``n_components`` dimensions by a random matrix R, which roughly keeps their distances.
 
@@ -67,7 +78,7 @@ class RandomProjection(Estimator):
     n_features
         The width of the input. With it, an integer ``n_components`` and an integer seed, no ``fit`` is needed.
     random_state
-        The seed, from 0 to ``2**64 - 1``. ``None`` draws a fresh one at each fit, and a generator draws one from itself.
+        The seed, from 0 to ``2**64 - 1``. ``None`` draws a fresh one at each fit, and a generator gives one.
 
     Attributes
     ----------
@@ -80,10 +91,12 @@ class RandomProjection(Estimator):
     _known_matrix: RandomMatrix | None
     _project_row: Callable[[Any, Any, Any], np.ndarray] | None
 
-    kind_: str
-    nonzeros_: int | None
-    density_: float
-    seed_: int
+    kind_: Any = _Implied("kind")
+    n_features_in_: Any = _Implied("n_features")
+    n_components_: Any = _Implied("n_components")
+    nonzeros_: Any = _Implied("nonzeros")
+    density_: Any = _Implied("density")
+    seed_: Any = _Implied("seed")
 
     def __init__(
         self,
@@ -120,13 +133,6 @@ class RandomProjection(Estimator):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__ = dict(state)
-
-    if not TYPE_CHECKING:  # a type checker would take it to allow any name
-
-        def __getattr__(self, name: str) -> Any:
-            if name not in _FITTED:
-                raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-            return self._identity()[_FITTED.index(name)]
 
     def __sklearn_is_fitted__(self) -> bool:
         if "seed_" in self.__dict__:
@@ -168,9 +174,7 @@ class RandomProjection(Estimator):
         is_auto = _is_auto("density", self.density)
         density = 1 / math.sqrt(n_features) if is_auto else check_real("density", self.density, LEAST_DENSITY, 1)
         if self.kind != "signs" and (is_auto or density != 1):
-            raise ValueError(
-                f'density is for kind="signs", not for kind="{self.kind}". Leave it out, or set that kind.'
-            )
+            raise ValueError(f'density is for kind="signs", not for kind="{self.kind}". Set that kind, or omit it.')
         return density
 
     @staticmethod
@@ -199,6 +203,16 @@ class RandomProjection(Estimator):
 
     def _read(self, X: Any, job: Job, *, fitting: bool) -> Matrix:
         return as_matrix(X, job, min_rows=int(fitting), canonical=False, once=True)
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        """Settle R for the shape of ``X``. A source is not read through, unless ``"auto"`` must count its rows."""
+        if not isinstance(X, Source) or X.is_measured or _is_auto("n_components", self.n_components):
+            return super().fit(X)
+        with self._job() as job:
+            no_rows = self._read(X.form.empty(), job, fitting=False)
+            self._fit(no_rows)
+        self._remember_features(X, no_rows)
+        return self
 
     def _fit(self, matrix: Matrix) -> None:
         n_samples, n_features = matrix.shape

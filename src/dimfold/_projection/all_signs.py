@@ -14,7 +14,7 @@ _N_WORDS = 16 * _CHUNK
 
 @kernel(inline=True)
 def _add_signed(sums: np.ndarray, column: int, bits: np.ndarray, values: np.ndarray) -> None:
-    """Add to 64 columns, whose sums stay in registers. Each sixteen take one bit of a vector of words, top bit first."""
+    """Add to 64 columns, whose sums stay in registers. Each sixteen take one bit of the words, top bit first."""
     a, b = simd.load(sums, column, SIXTEEN), simd.load(sums, column + 16, SIXTEEN)
     c, d = simd.load(sums, column + 32, SIXTEEN), simd.load(sums, column + 48, SIXTEEN)
     for entry in range(len(values)):

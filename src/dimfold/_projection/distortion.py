@@ -149,9 +149,7 @@ def distortion(
         after = as_matrix(Y, job, name="Y", min_rows=2, allow_dask=False, once=True)
         n_rows = before.shape[0]
         if after.shape[0] != n_rows:
-            raise ValueError(
-                f"X has {n_rows} rows, but Y has {after.shape[0]}. Pass X and its projection, row for row."
-            )
+            raise ValueError(f"X has {n_rows} rows, but Y has {after.shape[0]}. Pass X and its projection.")
         n_pairs = min(n_pairs, n_rows * (n_rows - 1) // 2)
         job.hold(64 * n_pairs, f"Measuring {n_pairs:,} pairs")
         pairs = _draw_pairs(n_rows, n_pairs, generator)

@@ -1,5 +1,7 @@
 """``Y @ pinv(R)``, the least-norm preimage, from two sweeps over R."""
 
+import contextlib
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -13,7 +15,10 @@ from dimfold._projection.matrix import Identity, RandomMatrix, check_sweep
 from dimfold._projection.products import check_finite, tile_height, tiles
 
 _MOST_MULTIPLICATIONS = 2**45
-_TILE_BYTES = 1 << 22
+_TILE_BYTES = 3_000_000
+_WORK_PER_BLOCK = 100_000_000
+_QUICK_SIZE = 300_000
+_WELL_CONDITIONED = 1e8
 _EPS = np.finfo(np.float64).eps
 
 
@@ -50,48 +55,67 @@ def _gram(R: RandomMatrix, job: Job) -> np.ndarray:
     return gram
 
 
-def _inverse_of_gram(R: RandomMatrix, job: Job) -> np.ndarray:
-    gram = _gram(R, job)
-    values, vectors = run_interruptibly(lambda: np.linalg.eigh(gram))
-    is_kept = values > 10 * R.n_components * _EPS * values[-1]  # a sparse R can have dependent columns
+def _pseudo_inverse(gram: np.ndarray) -> np.ndarray:
+    with contextlib.suppress(np.linalg.LinAlgError):
+        inverse = np.linalg.inv(gram)
+        if np.linalg.norm(gram, 1) < _WELL_CONDITIONED / np.linalg.norm(inverse, 1):
+            return inverse
+    values, vectors = np.linalg.eigh(gram)
+    is_kept = values > 10 * len(gram) * _EPS * values[-1]  # a sparse R can have dependent columns
     vectors = vectors[:, is_kept] / np.sqrt(values[is_kept])
-    return run_interruptibly(lambda: vectors @ vectors.T)
+    return vectors @ vectors.T
+
+
+def _lapack(function: Callable[[np.ndarray], np.ndarray], matrix: np.ndarray) -> np.ndarray:
+    return run_interruptibly(partial(function, matrix)) if matrix.size > _QUICK_SIZE else function(matrix)
 
 
 def _expand_block(R: RandomMatrix, factor: np.ndarray, height: int, out: np.ndarray, block: Block, _: int) -> None:
-    """``block @ factor``, times R' unless ``height`` is 0."""
+    """``block @ factor``, times R' in tiles of ``height`` unless that is 0."""
+    scores = block.tocsr().toarray() if isinstance(block, SparseBlock) else block
     with np.errstate(all="ignore"):
-        product = ((block.tocsr() if isinstance(block, SparseBlock) else block) @ factor).astype(out.dtype, copy=False)
-        if not height:
-            out[...] = product
-        for features, tile in tiles(R, out.dtype, height) if height else ():
-            np.matmul(product, tile.T, out=out[:, features])
+        if height:
+            weights = (scores @ factor).astype(out.dtype, copy=False)
+            for features, tile in tiles(R, out.dtype, height):
+                np.matmul(weights, tile.T, out=out[:, features])
+        else:
+            np.matmul(scores, factor, out=out)
     check_finite(out)
 
 
-def least_norm_preimage(R: RandomMatrix, scores: Matrix) -> Any:
-    job, n_features, n_components = scores.job, R.n_features, R.n_components
-    out = job.new_result((scores.shape[0], n_features), scores.dtype) if isinstance(scores, LocalMatrix) else None
-    job.use_blas()
-    if n_features < 2 * n_components:
-        # A nearly square R is too ill-conditioned for R'R, and is hardly larger.
-        job.require(48 * n_features * n_components, "inverse_transform")
+def _factor(R: RandomMatrix, n_rows: int, job: Job) -> tuple[np.ndarray, bool]:
+    """The pseudo-inverse of R and True, where R is nearly square or small; else that of R'R and False."""
+    n_features, n_components = R.n_features, R.n_components
+    n_bytes = 8 * n_features * n_components
+    if n_features < 2 * n_components:  # too ill-conditioned for R'R, and hardly larger
+        job.require(6 * n_bytes, "inverse_transform")
         whole = R.rows(np.arange(n_features), np.empty((n_features, n_components)))
-        factor = run_interruptibly(lambda: np.linalg.pinv(whole, rtol=2 * n_components * _EPS))
-        height = 0
-    else:
-        job.require(48 * n_components**2, "inverse_transform")
-        factor = _inverse_of_gram(R, job)
-        height = tile_height(R, scores.dtype, job.room(4 * _TILE_BYTES) // 4)
+        return _lapack(partial(np.linalg.pinv, rtol=2 * n_components * _EPS), whole), True
+    job.require(48 * n_components**2, "inverse_transform")
+    if n_bytes <= _TILE_BYTES and n_rows > n_features and job.fits(6 * n_bytes):
+        whole = R.rows(np.arange(n_features), np.empty((n_features, n_components)))
+        return _pseudo_inverse(whole.T @ whole) @ whole.T, True
+    return _lapack(_pseudo_inverse, _gram(R, job)), False
+
+
+def least_norm_preimage(R: RandomMatrix, scores: Matrix) -> Any:
+    job, n_rows, n_features, n_components = scores.job, scores.shape[0], R.n_features, R.n_components
+    if isinstance(scores, LocalMatrix):
+        job.check_result((n_rows, n_features), scores.dtype)
+    job.use_blas()
+    factor, is_whole = _factor(R, n_rows, job)
     job.hold(factor.nbytes, "inverse_transform")
-    row_bytes = 12 * factor.shape[1]
-    block_rows = max(1, min(scores.shape[0], job.room(4 * _TILE_BYTES) // 4 // row_bytes))
+    if is_whole:
+        factor = factor.astype(scores.dtype, copy=False)
+    spare_bytes = job.room(4 * _TILE_BYTES) // 4
+    height = 0 if is_whole else tile_height(R, scores.dtype, spare_bytes)
+    cost, row_bytes = n_features * (1 / 50 + 0.5 / n_components), 28 * n_components
+    block_rows = max(1, min(spare_bytes // row_bytes, max(64, int(_WORK_PER_BLOCK / (cost * n_components)))))
     return scores.map(
         partial(_expand_block, R, factor, height),
         n_features,
         scores.dtype,
-        out=out,
-        cost=n_features / 50,
-        memory=height * (8 * n_components + 32) + block_rows * row_bytes,
-        max_entries=block_rows * (n_components + 1),
+        cost=cost,
+        memory=height * (scores.dtype.itemsize * n_components + 32) + min(n_rows, block_rows) * row_bytes,
+        max_entries=block_rows if isinstance(scores, LocalMatrix) and scores.is_sparse else block_rows * n_components,
     )

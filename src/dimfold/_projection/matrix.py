@@ -13,6 +13,7 @@ from dimfold._matrix.blocks import SparseBlock, count_entries
 from dimfold._matrix.sorting import as_floats, sorted_rows
 from dimfold._projection import full_rows
 from dimfold._projection.all_signs import project_all_signs
+from dimfold._projection.few_features import SLACK, project_few_features
 from dimfold._projection.generator import (
     FEATURES_PER_RUN,
     LEAST_FULL_DENSITY,
@@ -28,7 +29,11 @@ MOST_FEATURES, MOST_COMPONENTS, LEAST_DENSITY = 2**63 - 1, 2**30, 2.0**-32
 MOST_SWEPT_ENTRIES = 2**36
 """Of R, where all of it must be generated: some seconds of each of a few cores."""
 
-_NOTHING_KEPT = np.empty((0, 0), np.float32), np.empty((0, 2), np.int64)
+# Nanoseconds of work from which it pays to set up a table of rows.
+_WORTH_A_TABLE = 30_000
+# Signs are made faster than they are fetched from beyond the second-level cache.
+_SIGN_TABLE_BYTES = 1 << 18
+_NOTHING_KEPT = np.empty(0, np.float32), np.empty((0, 2), np.int64)
 
 
 class Identity(NamedTuple):
@@ -57,6 +62,10 @@ class RandomMatrix(NamedTuple):
     cost: float
     """Rough nanoseconds for each stored entry of X."""
 
+    @property
+    def is_dense(self) -> bool:
+        return self.family in ("signs", "full")
+
     def kernel_call(self) -> tuple[Any, tuple[Any, ...]]:
         """The kernel for sparse rows, and its arguments after ``indptr, indices, data, out``."""
         common = self.stream, self.n_features, self.n_components, self.scale
@@ -71,19 +80,32 @@ class RandomMatrix(NamedTuple):
     def project_sparse(self, block: SparseBlock, out: np.ndarray, spare_bytes: int = 0) -> None:
         """Overwrite ``out`` with ``block @ R``. Up to ``spare_bytes`` go to keeping rows of R that recur."""
         kernel, arguments = self.kernel_call()
-        if self.family == "full" and block.shape[0] > 1:
-            arguments = (*arguments[:-2], *self._places(count_entries(block), spare_bytes))
+        n_entries, n_cells = count_entries(block), self.n_features * self.n_components
+        if self.is_dense and spare_bytes and n_entries * self.cost > _WORTH_A_TABLE:
+            most_bytes = min(spare_bytes, _SIGN_TABLE_BYTES) if self.family == "signs" else spare_bytes
+            if n_entries > 2 * self.n_features and 4 * n_cells + 12 * self.n_features < most_bytes:
+                kernel, arguments = project_few_features, (self.n_features, self.n_components, *self._table(out.dtype))
+            elif self.family == "full":
+                arguments = (*arguments[:-2], *self._places(n_entries, spare_bytes))
         block, flat = as_floats(block), out.reshape(-1)
         if not kernel(*block[:3], flat, *arguments) and not kernel(*sorted_rows(block)[:3], flat, *arguments):
             refuse_overflow(out.dtype)
 
+    def _table(self, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
+        scales, n_cells = np.zeros(self.n_components + SLACK, dtype), self.n_features * self.n_components
+        scales[:-SLACK] = self.scale
+        table = aligned_zeros((n_cells + SLACK,), np.float32)
+        unscaled = self._replace(scale=np.ones(1) if self.family == "full" else 1.0)
+        unscaled.rows(np.arange(self.n_features, dtype=np.int32), table[:n_cells])
+        return scales, table
+
     def _places(self, n_entries: int, spare_bytes: int) -> tuple[np.ndarray, np.ndarray]:
         width = min(full_rows.STRIP, self.n_components + -self.n_components % full_rows.STEP)
-        most = min(2 * self.n_features - 1, n_entries // 8, spare_bytes // (4 * width + 16))
+        most = min(2 * self.n_features - 1, n_entries // 8, spare_bytes // (4 * width + 16) - full_rows.CHUNK)
         if most < 2:
             return _NOTHING_KEPT
         n_places = 1 << (most.bit_length() - 1)
-        return aligned_zeros((n_places, width), np.float32), np.empty((n_places, 2), np.int64)
+        return aligned_zeros(((n_places + full_rows.CHUNK) * width,), np.float32), np.empty((n_places, 2), np.int64)
 
     def rows(self, features: np.ndarray, out: np.ndarray) -> np.ndarray:
         """Overwrite ``out`` with those rows of R, rounded to its type, and return it."""
@@ -135,16 +157,18 @@ def random_matrix(identity: Identity, job: Job) -> RandomMatrix:
     common = n_features, n_components, stream
     if nonzeros is not None:
         family = "narrow" if n_components <= nonzeros * WIDEST_NARROW_BLOCK else "scattered"
-        return RandomMatrix(*common, 1 / math.sqrt(nonzeros), family, (nonzeros, 0.0, 0), 0.4 * nonzeros)
+        return RandomMatrix(*common, 1 / math.sqrt(nonzeros), family, (nonzeros, 0.0, 0), 0.5 + 0.35 * nonzeros)
     if kind == "unit":
-        return RandomMatrix(*common, _unit_scales(stream, n_features, n_components, job), "full", 0, n_components / 6)
+        return RandomMatrix(
+            *common, _unit_scales(stream, n_features, n_components, job), "full", 0, 4 + n_components / 6
+        )
     scale = 1 / math.sqrt(density * n_components)
     if kind == "gaussian":
-        return RandomMatrix(*common, np.array([scale]), "full", 0, n_components / 6)
+        return RandomMatrix(*common, np.array([scale]), "full", 0, 4 + n_components / 6)
     if density == 1:
-        return RandomMatrix(*common, scale, "signs", None, 1 + n_components / 64)
+        return RandomMatrix(*common, scale, "signs", None, 2 + n_components / 64)
     if density >= LEAST_FULL_DENSITY:
-        return RandomMatrix(*common, np.array([scale]), "full", math.floor(density * 2**31), n_components / 14)
+        return RandomMatrix(*common, np.array([scale]), "full", math.floor(density * 2**31), 4 + n_components / 14)
     # Below this word the first gap passes the last column. The margin covers the error of the generator's logarithm.
     least_word = math.floor(2**32 * math.exp(1.001 * n_components * math.log1p(-density)) * (1 - 1e-9))
     shape = (0, gap_factor(density), least_word)

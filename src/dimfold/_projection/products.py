@@ -1,6 +1,5 @@
 """``X @ R`` for any matrix, through the seam."""
 
-import math
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -11,13 +10,14 @@ import scipy.sparse
 from dimfold._kernels.jit import kernel, read_only
 from dimfold._kernels.simd import aligned_zeros
 from dimfold._matrix.blocks import Block, SparseBlock
-from dimfold._matrix.seam import LocalMatrix, Matrix
+from dimfold._matrix.seam import InMemory, LocalMatrix, Matrix
 from dimfold._projection.matrix import RandomMatrix, refuse_overflow
 from dimfold._projection.row_checks import all_finite
 from dimfold._projection.scattered import ROWS_AT_ONCE, project_dense_scattered
 
 _MOST_SPARE_BYTES = 18_000_000
 _TILE_BYTES = 1 << 21
+_WORK_PER_DENSE_BLOCK = 100_000_000
 # A sparse block may be converted to floats, sorted, and have one row in the sort's second buffer.
 _BYTES_PER_ENTRY = 40
 _LEAST_BLOCK_ENTRIES, _MOST_BLOCK_ENTRIES = 1 << 10, 1 << 20
@@ -57,11 +57,20 @@ def _project_by_tiles(R: RandomMatrix, rows: np.ndarray, out: np.ndarray, spare_
                 out[first : first + step] += rows[first : first + step, features] @ tile
 
 
+def _blas_cost(R: RandomMatrix, dtype: np.dtype) -> float:
+    return R.n_components * dtype.itemsize / 400
+
+
+def _takes_blas(R: RandomMatrix, dtype: np.dtype) -> bool:
+    """Whether dense rows are multiplied sooner by all of R than by its non-zeros."""
+    return R.is_dense or _blas_cost(R, dtype) < 0.6 + R.cost / 6
+
+
 def _project_block(R: RandomMatrix, spare_bytes: int, out: np.ndarray, block: Block, _: int) -> None:
     if isinstance(block, SparseBlock):
         R.project_sparse(block, out, spare_bytes)
         return
-    if R.family in ("signs", "full"):
+    if _takes_blas(R, out.dtype):
         with np.errstate(all="ignore"):
             _project_by_tiles(R, block, out, spare_bytes)
     elif ROWS_AT_ONCE * out[0].nbytes <= spare_bytes:
@@ -74,35 +83,39 @@ def _project_block(R: RandomMatrix, spare_bytes: int, out: np.ndarray, block: Bl
     check_finite(out)
 
 
+def _plan_dense(R: RandomMatrix, matrix: Matrix) -> tuple[int, dict[str, Any]]:
+    """The spare bytes for each block, and the options of ``map``."""
+    row_bytes = R.n_components * matrix.dtype.itemsize
+    if _takes_blas(R, matrix.dtype):
+        cost, wanted = 0.2 + _blas_cost(R, matrix.dtype), 2 * min(_TILE_BYTES, R.n_features * (row_bytes + 32))
+    else:
+        cost, wanted = 0.6 + R.cost / 6, min(_MOST_SPARE_BYTES, ROWS_AT_ONCE * row_bytes)
+    spare_bytes = max(matrix.job.room(wanted), 2 * (row_bytes + 32))
+    options = {"cost": cost, "memory": spare_bytes}
+    if isinstance(matrix, InMemory) and matrix.block.dtype == matrix.dtype:  # type: ignore[union-attr]
+        # Each block generates R again, so blocks that need no copy are as tall as Ctrl-C allows.
+        options["max_entries"] = int(_WORK_PER_DENSE_BLOCK / (cost * (1 + R.n_components / 50 / R.n_features)))
+    return spare_bytes, options
+
+
+def _plan_sparse(R: RandomMatrix, matrix: Matrix) -> tuple[int, dict[str, Any]]:
+    """The same for sparse rows, and for a lazy matrix, which is not asked what it holds: it would compute a chunk."""
+    is_local, n_rows = isinstance(matrix, LocalMatrix), matrix.shape[0]
+    n_entries = matrix.n_entries if is_local else 2**40
+    cost = min(R.cost, 1 + R.n_components / 50 + R.cost * 2 * R.n_features / (n_entries + 1)) if R.is_dense else R.cost
+    cost += R.n_components / 4 * n_rows / (n_entries + n_rows + 1)  # for writing the result
+    block_entries = min(_MOST_BLOCK_ENTRIES, n_entries + n_rows + 1)
+    spare_bytes = min(_MOST_SPARE_BYTES, 4 * R.n_components * n_entries) if R.is_dense or not is_local else 0
+    wanted = matrix.job.threads_for((n_entries + n_rows) * cost) * (_BYTES_PER_ENTRY * block_entries + spare_bytes)
+    room = matrix.job.room(wanted)
+    block_entries = max(block_entries * room // wanted, min(block_entries, _LEAST_BLOCK_ENTRIES))
+    spare_bytes = max(0, min(spare_bytes * room // wanted, room - _BYTES_PER_ENTRY * block_entries))
+    memory = _BYTES_PER_ENTRY * block_entries + spare_bytes
+    return spare_bytes, {"cost": cost, "memory": memory, "max_entries": block_entries}
+
+
 def project(R: RandomMatrix, matrix: Matrix, out: np.ndarray | None = None) -> Any:
     """``matrix @ R``. Sparse rows may be unsorted: a block is sorted when a kernel finds that it must be."""
-    job, row_bytes = matrix.job, R.n_components * matrix.dtype.itemsize
-    # A lazy matrix is not asked what it holds, since it would have to compute a chunk.
-    n_entries, is_sparse = (matrix.n_entries, matrix.is_sparse) if isinstance(matrix, LocalMatrix) else (2**40, True)
-    if not is_sparse:
-        few_nonzeros = R.family in ("narrow", "scattered")
-        wanted = ROWS_AT_ONCE * row_bytes if few_nonzeros else 2 * min(_TILE_BYTES, R.n_features * (row_bytes + 32))
-        spare_bytes = job.room(min(wanted, _MOST_SPARE_BYTES))
-        memory = spare_bytes if few_nonzeros else max(spare_bytes, 2 * row_bytes)
-        cost = R.cost / 6 if few_nonzeros else R.n_components / 50
-        function = partial(_project_block, R, spare_bytes)
-        return matrix.map(function, R.n_components, matrix.dtype, out=out, cost=cost, memory=memory)
-
-    cost = R.cost + R.n_components / 8 * matrix.shape[0] / (n_entries + matrix.shape[0] + 1)
-    n_threads = job.threads_for(n_entries * cost)
-    block_entries = min(_MOST_BLOCK_ENTRIES, n_entries + matrix.shape[0] + 1)
-    keeps_rows = R.family == "full" or not isinstance(matrix, LocalMatrix)
-    spare_bytes = min(_MOST_SPARE_BYTES, 130 * n_entries) if keeps_rows else 0
-    wanted = n_threads * (_BYTES_PER_ENTRY * block_entries + spare_bytes)
-    share = job.room(wanted) / wanted
-    spare_bytes = int(spare_bytes * share)
-    block_entries = max(math.floor(block_entries * share), min(block_entries, _LEAST_BLOCK_ENTRIES))
-    return matrix.map(
-        partial(_project_block, R, spare_bytes),
-        R.n_components,
-        matrix.dtype,
-        out=out,
-        cost=cost,
-        memory=_BYTES_PER_ENTRY * block_entries + spare_bytes,
-        max_entries=block_entries,
-    )
+    is_dense = isinstance(matrix, LocalMatrix) and not matrix.is_sparse
+    spare_bytes, options = (_plan_dense if is_dense else _plan_sparse)(R, matrix)
+    return matrix.map(partial(_project_block, R, spare_bytes), R.n_components, matrix.dtype, out=out, **options)

@@ -5,7 +5,7 @@ the flat array ``out``. ``indptr`` is cut off at ``len(indices)``, so that ``ONE
 
 Invariant: an output cell is the sum of its terms in the order of their features. So a row has the same bits whatever
 is around it. A kernel returns False, and leaves ``out`` unfinished, if it meets a row that is not in that order, an
-index out of range, or a result that is not finite. No index is used as an address, so any is safe.
+index out of range, or a result that is not finite. No index is used as an address before it is checked.
 """
 
 from typing import Any

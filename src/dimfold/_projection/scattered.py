@@ -15,7 +15,7 @@ from dimfold._projection.generator import SIXTEEN, WIDEST_NARROW_BLOCK, block_st
 from dimfold._projection.intrinsics import lowest_bit, stack_array
 from dimfold._projection.row_checks import all_finite, in_order, lanes_where, row_range
 
-ROWS_AT_ONCE = 32
+ROWS_AT_ONCE = 16
 _ROWS, _ONE = simd.lanes(ROWS_AT_ONCE), simd.lanes(1)
 _TILE_SIZE = 16 * ROWS_AT_ONCE
 
