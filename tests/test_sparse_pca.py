@@ -88,7 +88,7 @@ def test_planted_supports_are_recovered(solver, scale):
 
 
 @each_solver
-@pytest.mark.parametrize("max_memory", [None, "5MB"])  # too little to hold the pool's covariance
+@pytest.mark.parametrize("max_memory", [None, "12MB"])  # too little to hold the pool's covariance
 def test_large_planted_supports_are_recovered(solver, max_memory):
     X, supports = planted(sizes=(300, 150), strengths=(0.6, 0.5))
     model = SparsePCA(2, nonzeros=[300, 150], solver=solver, max_memory=max_memory).fit(csr_array(X))
@@ -401,7 +401,9 @@ def test_words_of_a_dictionary(gcide, data):
     assert [len(component) for component in model.top_features(words)] == [20] * 10
     scores = gcide @ model.components_.T
     assert_allclose(model.explained_variance_, adjusted_by_qr(scores, np.eye(10)), rtol=1e-8)
-    assert any({"zool", "genus"} <= dict(component).keys() for component in model.top_features(words))
+    assert any(
+        {"quality", "state", "being", "ness"} <= dict(component).keys() for component in model.top_features(words)
+    )
 
 
 def test_more_variance_than_scikit_learn_on_blood_cells(pbmc):

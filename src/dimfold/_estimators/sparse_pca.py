@@ -31,8 +31,8 @@ class SparsePCA(LinearEstimator):
 
     ``nonzeros`` is the number of features in each component: one count, or one for each. ``solver`` is "grqi"
     (generalised Rayleigh quotient iteration), "rsvd" (Shen and Huang's method) or "auto", which maximises the total
-    adjusted variance. All find local optima; one that reaches ``max_iter`` warns and keeps its fit. ``scale`` is True to
-    divide each column by its standard deviation, or a vector of divisors. With ``precomputed=True``, ``fit`` takes a
+    adjusted variance. All find local optima; one that reaches ``max_iter`` warns and keeps its fit. ``scale`` is True
+    to divide each column by its standard deviation, or a vector of divisors. With ``precomputed=True``, ``fit`` takes a
     covariance matrix, and ``transform`` takes rows that are already centred.
 
     The rows of ``components_`` have unit length and are not orthogonal. ``explained_variance_`` and its ``_ratio_`` are
@@ -132,7 +132,7 @@ class SparsePCA(LinearEstimator):
         listing = []
         for component in self.components_:
             support = np.flatnonzero(component)
-            ranked = support[strongest(component[support].astype(np.float64), len(support))]
+            ranked = support[strongest(component[support], len(support))]
             listing.append([(f"x{j}" if labels is None else labels[j], float(component[j])) for j in ranked])
         return listing
 

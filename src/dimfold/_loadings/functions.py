@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy.sparse
 
-from dimfold._arguments import check_integer
+from dimfold._arguments import check_integer, make_generator
 from dimfold._kernels.job import Job
-from dimfold._loadings.rectangular import Remainder, search_memory, sparse_triplets
-from dimfold._loadings.search import DEFAULT_MAX_ITER, HINT_TOLERANCE, SPARE_HINTS, warn_if_stopped
-from dimfold._loadings.selection import submatrix
+from dimfold._loadings.rectangular import Remainder, sparse_triplets
+from dimfold._loadings.search import DEFAULT_MAX_ITER, warn_if_stopped
+from dimfold._loadings.selection import RowSkipping, submatrix
 from dimfold._loadings.vectors import TOLERANCE
 from dimfold._matrix.blocks import DENSE_BLOCK_ENTRIES, Block, SparseBlock
 from dimfold._matrix.inputs import as_matrix
@@ -45,7 +45,7 @@ def _row_squares(weights: np.ndarray, center: np.ndarray, out: np.ndarray, block
 
 
 def _remainder(matrix: Matrix, standardisation: Standardisation, transposed: bool) -> Remainder:
-    n, stored, operator = matrix.shape[1], standardisation.stored(matrix), standardisation.operator(matrix)
+    n, stored, operator = matrix.shape[1], standardisation.stored(matrix), RowSkipping(matrix, standardisation)
     weights = np.ones(n) if standardisation.weights is None else standardisation.weights
     center = np.zeros(n) if standardisation.center is None else standardisation.center * weights
     row_squares = stored.map(
@@ -83,7 +83,7 @@ def sparse_svd(
     max_memory: int | str | None = None,
     progress: bool = False,
 ) -> SparseSVD:
-    """``u, s, vt``: ``k`` triplets of ``(A - center) / scale`` whose unit vectors have ``nonzeros=(left, right)`` entries.
+    """``k`` triplets ``u, s, vt`` of ``(A - center) / scale``, with ``nonzeros=(left, right)`` in each unit vector.
 
     Each triplet is a local maximum of ``s = u' R v``, where R is the matrix less ``s u v'`` for those found before it.
     They are returned in decreasing order of s, and the vectors are not orthogonal. ``center`` and ``scale`` are as for
@@ -100,24 +100,17 @@ def sparse_svd(
         if np.iscomplexobj(center):
             raise TypeError("center must be real: sparse_svd takes no complex numbers.")
 
-        is_svd, transposed = counts == shape, counts[0] < counts[1]
-        n_wanted, tol = (k, TOLERANCE) if is_svd else (min(k + SPARE_HINTS, short_side), HINT_TOLERANCE)
-        goal = make_goal(job, n_wanted, "largest", tol, None, rng, short_side)
-        subject = Subject.of_matrix(matrix, moments, center, scale, n_wanted)
-        leading: Any = find_triplets(
-            subject, goal, wants_left=is_svd or transposed, wants_right=is_svd or not transposed
-        )
-        if is_svd:
-            u, s, v = leading.left, leading.values, leading.right
-            if not leading.converged:
+        if counts == shape:
+            goal = make_goal(job, k, "largest", TOLERANCE, None, rng, short_side)
+            found: Any = find_triplets(Subject.of_matrix(matrix, moments, center, scale, k), goal, wants_left=True)
+            u, s, v = found.left, found.values, found.right
+            if not found.converged:
                 raise convergence_error(goal, SparseSVD(u, s, v.T))
         else:
-            standardisation = Standardisation.of(moments, shape[0], center, scale)
-            hints = ((leading.left if transposed else leading.right) * (leading.values * standardisation.unit)).T.copy()
-            del leading
-            job.hold(hints.nbytes + search_memory(shape), f"A search among {shape[0]:,} rows and {shape[1]:,} columns")
+            job.hold(40 * sum(shape), f"A search in a matrix of shape {shape}")
+            standardisation, transposed = Standardisation.of(moments, shape[0], center, scale), counts[0] < counts[1]
             remainder = _remainder(matrix, standardisation, transposed)
-            triplets = sparse_triplets(remainder, hints, k, (max(counts), min(counts)), max_iter)
+            triplets = sparse_triplets(remainder, k, (max(counts), min(counts)), max_iter, make_generator(rng))
             longer, values, shorter, n_iters = zip(*sorted(triplets, key=lambda triplet: -triplet.value), strict=True)
             u, v = map(np.column_stack, (shorter, longer) if transposed else (longer, shorter))
             s = np.array(values) / standardisation.unit

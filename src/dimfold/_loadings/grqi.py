@@ -20,6 +20,7 @@ from dimfold._loadings.vectors import (
     reciprocals,
     strongest,
     truncated,
+    unit_vectors,
 )
 
 # Starts that advance together: a pass over the data takes this many vectors at little more than the price of one.
@@ -107,7 +108,7 @@ def _neighbours(C: Covariance, found: Component, count: int) -> np.ndarray:
 
 def _choose_starts(C: Covariance, hints: np.ndarray, count: int) -> np.ndarray:
     """The most promising hints and columns of C, passing over any that resembles a better one."""
-    responses = C.times(hints)
+    responses = C.times(normalised(hints))
     n_columns = 2 * N_STARTS if C.has_entries else N_STARTS // 2
     by_variance = strongest(np.maximum(C.diagonal, 0), n_columns)
     by_norm = strongest(np.einsum("ij,ij->j", responses, responses), n_columns)  # of a column, within the hints' span
@@ -123,11 +124,14 @@ def _choose_starts(C: Covariance, hints: np.ndarray, count: int) -> np.ndarray:
 
 def best_component(C: Covariance, hints: np.ndarray, count: int, max_iter: int) -> Component:
     """GRQI from several starts, then from the neighbours of the best. ``hints`` are directions of high variance."""
-    starts = _choose_starts(C, normalised(hints), count)
+    if count == 1:
+        return iterate(C, unit_vectors([first_best(C.diagonal)], len(C)), 1, 0)
     if count >= len(C):  # there is one local optimum, so one start will do: the best mixture
-        basis = np.linalg.qr(starts.T)[0].T
-        starts = leading_eigenvectors(C.times(basis) @ basis.T)[None] @ basis
-    found = iterate(C, starts, count, max_iter)
+        is_small = len(C) <= LARGEST_SOLVE
+        basis = np.eye(len(C)) if is_small else np.linalg.qr(_choose_starts(C, hints, count).T)[0].T
+        start = leading_eigenvectors(C.times(basis) @ basis.T)[None] @ basis
+        return iterate(C, start, count, max_iter, rayleigh=not is_small)
+    found = iterate(C, _choose_starts(C, hints, count), count, max_iter)
     if is_cheap(C, count) and found.value > 0:
         for _ in range(max_iter):
             rival = iterate(C, _neighbours(C, found, count), count, max_iter)

@@ -26,6 +26,7 @@ from dimfold._spectral.solver import solve
 
 # Beyond this many features, a product with their dense covariance is no faster than a pass over sparse rows.
 _LARGEST_EXPLICIT = 4096
+_ALWAYS_EXPLICIT = 1024
 # About as many products as a fit makes.
 _TYPICAL_PRODUCTS = 500
 
@@ -34,6 +35,13 @@ class Input(Covariance):
     """``unit**2`` times a covariance, where ``unit`` keeps the numbers in range."""
 
     unit: float
+
+    @abc.abstractmethod
+    def times_columns(self, V: np.ndarray) -> np.ndarray:
+        """``C @ V``."""
+
+    def times(self, X: np.ndarray) -> np.ndarray:
+        return np.ascontiguousarray(self.times_columns(X.T).T)
 
     @abc.abstractmethod
     def principal_components(self, goal: Goal) -> tuple[np.ndarray, bool]:
@@ -49,15 +57,14 @@ class OfData(Input):
         self._matrix, self._moments, self._scale, self.job = matrix, moments, scale, matrix.job
         n_rows = matrix.shape[0]
         self._standardisation = Standardisation.of(moments, n_rows, moments.mean, scale, LARGEST_IMPLICIT_CENTRE)
-        self._products = _ByPasses(matrix, self._standardisation)
-        self.diagonal = self._products.diagonal
+        self._operator = self._standardisation.operator(matrix)
+        self.diagonal = self._standardisation.column_norms**2
         self.unit = self._standardisation.unit * math.sqrt(max(1, n_rows - 1))
 
-    def times(self, X: np.ndarray) -> np.ndarray:
-        return self._products.times(X)
+    def times_columns(self, V: np.ndarray) -> np.ndarray:
+        return self._operator.gram(V)
 
     def principal_components(self, goal: Goal) -> tuple[np.ndarray, bool]:
-        goal.k = min(goal.k, self._matrix.shape[0])
         found = find_triplets(
             Subject.of_matrix(self._matrix, self._moments, self._moments.mean, self._scale, goal.k), goal
         )
@@ -71,7 +78,7 @@ class OfData(Input):
             matrix = with_columns(matrix, features, self._moments.n_nonzero)
         sliced = {name: part[features] for name, part in vars(self._standardisation).items() if np.ndim(part)}
         standardisation = dataclasses.replace(self._standardisation, **sliced)
-        pays = gram_matrix_cost(matrix) < _TYPICAL_PRODUCTS * MatrixOperator(matrix).cost(8)
+        pays = n <= _ALWAYS_EXPLICIT or gram_matrix_cost(matrix) < _TYPICAL_PRODUCTS * MatrixOperator(matrix).cost(8)
         purpose = f"A pool of {n:,} features"
         if n <= _LARGEST_EXPLICIT and pays and job.fits(gram_matrix_memory(matrix)):
             entries = gram_matrix(matrix, standardisation)
@@ -154,8 +161,8 @@ class Precomputed(Input):
         self._weights, self.diagonal = weights * self.unit, (deviations * self.unit) ** 2
         self._operator = Weighted(Adjoint(Weighted(MatrixOperator(matrix), self._weights)), self._weights)
 
-    def times(self, X: np.ndarray) -> np.ndarray:
-        return np.ascontiguousarray(self._operator.apply(X.T).T)
+    def times_columns(self, V: np.ndarray) -> np.ndarray:
+        return self._operator.apply(V)
 
     def principal_components(self, goal: Goal) -> tuple[np.ndarray, bool]:
         problem = Hermitian(self._operator, goal, float(self.diagonal.max()))

@@ -1,7 +1,7 @@
 """A set of components that maximises the total adjusted variance.
 
-With the components as rows of V and ``T (V C V') T' = diag(d)`` from ``decorrelate``, that total is ``sum(d)``, and half
-its gradient is ``T'T V C``.
+With the components as rows of V and ``T (V C V') T' = diag(d)`` from ``decorrelate``, that total is ``sum(d)``, and
+half its gradient is ``T'T V C``.
 """
 
 from typing import NamedTuple
@@ -17,7 +17,9 @@ from dimfold._loadings.vectors import TOLERANCE, distances, dots, first_best, re
 # Sets are compared once none of their components moves more than this in a step.
 _ROUGH = 1e-3
 # A smaller relative gain is not worth another round of replacements.
-_WORTHWHILE = 1e-5
+_WORTHWHILE = 1e-4
+# Progress is judged over this many steps.
+_STRETCH = 10
 
 
 class _Set(NamedTuple):
@@ -41,7 +43,7 @@ def _ascend(C: Covariance, sets: np.ndarray, counts: np.ndarray, max_iter: int, 
     products, totals = _evaluate(C, X)
     moves, product_moves = np.zeros((2, *X.shape))
     runs, lengths = np.zeros(len(X)), np.ones(len(X))
-    active, n_iter = np.arange(len(X)), 0
+    active, earlier, n_iter = np.arange(len(X)), totals.copy(), 0
     while len(active) and n_iter < max_iter:
         n_iter += 1
         old, old_products, run = X[active], products[active], runs[active]
@@ -62,6 +64,9 @@ def _ascend(C: Covariance, sets: np.ndarray, counts: np.ndarray, max_iter: int, 
         runs[active] = (run + 1) * rises
         unsettled = (distances(old, new).max(axis=1) > tolerance) & (lengths[active] > 1e-3)
         hopeful = ~rises | (totals[active] + 100 * gains >= totals.max())
+        if n_iter % _STRETCH == 0:  # along a nearly level ridge, components can drift for ever
+            unsettled &= (totals - earlier > tolerance / 50 * totals)[active]
+            earlier = totals.copy()
         active = active[unsettled & hopeful]
     best = first_best(totals)
     return _Set(X[best], products[best], totals[best], n_iter)
@@ -83,7 +88,7 @@ def _best_order(components: np.ndarray, products: np.ndarray, counts: np.ndarray
 def _left_to(C: Covariance, current: _Set, j: int) -> Covariance:
     """A matrix whose quadratic form is, nearly, what a component adds to the total in place of component j.
 
-    It loses what the earlier scores predict of it, and takes from each later score in proportion to that one's variance.
+    It loses what the earlier scores predict of it, and takes from each later score in proportion to its variance.
     """
     others, products = np.delete(current.components, j, axis=0), np.delete(current.products, j, axis=0)
     variances, T = decorrelate(products @ others.T)
@@ -111,21 +116,26 @@ def _replacements(C: Covariance, current: _Set, hints: np.ndarray, counts: np.nd
 
 
 def count_rotations(k: int, n_features: int) -> int:
-    """Random rotations of the principal components are good starts, and nearly free for a small problem."""
-    return min(3 * k * k, 100, 20_000 // (k * n_features))
+    """Random rotations of the principal components are the best starts, and nearly free for a small problem."""
+    return min(5 * k * k, 100, 50_000 // (k * n_features))
 
 
 def _first_sets(
     C: Covariance, hints: np.ndarray, counts: np.ndarray, max_iter: int, rng: np.random.Generator
 ) -> np.ndarray:
-    """The sets that are found one by one, and the principal components with their rotations."""
     k = len(counts)
     rotations = np.linalg.qr(rng.standard_normal((count_rotations(k, len(C)), k, k)))[0]
+    sets = [hints[:k], *(rotations @ hints[:k])]
+    # A component with more features often does best on a stronger direction, wherever it stands in the order.
+    by_count = np.argsort(-counts, kind="stable")
+    if (np.diff(counts) > 0).any():
+        sets.append(hints[by_count.argsort()])
+    if len(rotations) < 4 * k:
+        greedy = one_by_one(C, hints, counts[by_count], max_iter if is_cheap(C, counts.max()) else 2, "greedy")
+        sets.append(greedy.components[by_count.argsort()])
     if is_cheap(C, counts.max()):
-        found = [one_by_one(C, hints, counts, max_iter, method).components for method in ("greedy", "grqi", "rsvd")]
-    else:
-        found = [one_by_one(C, hints, counts, 2, "greedy").components]
-    return np.array([*found, hints[:k], *(rotations @ hints[:k])])
+        sets += [one_by_one(C, hints, counts, max_iter, method).components for method in ("grqi", "rsvd")]
+    return np.array(sets)
 
 
 def maximise_adjusted(

@@ -1,7 +1,7 @@
 """Sparse singular vectors: maximise ``u'Av`` over unit vectors with given numbers of non-zeros.
 
-This is GRQI on ``[[0, A'], [A, 0]]``. With u eliminated, its Rayleigh step is that of ``B'B``, where B is the block of A
-on the two supports. A is turned so that v has the fewer non-zeros.
+This is GRQI on ``[[0, A'], [A, 0]]``. With u eliminated, its Rayleigh step is that of ``B'B``, where B is the block of
+A on the two supports. A is turned so that v has the fewer non-zeros.
 """
 
 from collections.abc import Callable
@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dimfold._loadings.grqi import N_STARTS, contenders
+from dimfold._loadings.hints import rough_eigenpairs
 from dimfold._loadings.rayleigh import KRYLOV_STEPS, LARGEST_SOLVE, krylov_step, leading_eigenvectors, rayleigh_step
 from dimfold._loadings.vectors import (
     TIE,
@@ -44,18 +45,18 @@ class Remainder:
         entries: Callable[[np.ndarray, np.ndarray], np.ndarray],
         squared_norms: tuple[np.ndarray, np.ndarray],
     ) -> None:
-        self._operator, self._entries, self.shape, self.job = operator, entries, operator.shape, operator.job
+        self.operator, self._entries, self.shape, self.job = operator, entries, operator.shape, operator.job
         self.row_squares, self.column_squares = squared_norms
         self._removed: list[tuple[Triplet, np.ndarray, np.ndarray]] = []
 
     def apply(self, V: np.ndarray) -> np.ndarray:
-        result = self._operator.apply(V.T).T
+        result = self.operator.apply(V.T).T
         for (u, value, v, _), rows, columns in self._removed:
             result[:, rows] -= np.outer(V[:, columns] @ v[columns], value * u[rows])
         return result
 
     def adjoint(self, U: np.ndarray) -> np.ndarray:
-        result = self._operator.adjoint(U.T).T
+        result = self.operator.adjoint(U.T).T
         for (u, value, v, _), rows, columns in self._removed:
             result[:, columns] -= np.outer(U[:, rows] @ u[rows], value * v[columns])
         return result
@@ -75,10 +76,14 @@ class Remainder:
         self._removed.append((triplet, np.flatnonzero(u), np.flatnonzero(v)))
 
 
+def _is_cheap(counts: tuple[int, int]) -> bool:
+    return counts[1] <= LARGEST_SOLVE and counts[0] * counts[1] <= LARGEST_BLOCK
+
+
 def _improved_on_supports(A: Remainder, U: np.ndarray, V: np.ndarray, counts: tuple[int, int]) -> np.ndarray:
     if counts[1] == 1:
         return V
-    if counts[1] > LARGEST_SOLVE or counts[0] * counts[1] > LARGEST_BLOCK:
+    if not _is_cheap(counts):
         row_support = U != 0
 
         def times(X: np.ndarray) -> np.ndarray:
@@ -88,56 +93,67 @@ def _improved_on_supports(A: Remainder, U: np.ndarray, V: np.ndarray, counts: tu
     starts, supports = np.arange(len(V))[:, None], strongest(V, counts[1])
     blocks = A.blocks(strongest(U, counts[0]), supports)
     grams = blocks.mT @ blocks
-    stepped = rayleigh_step(grams, V[starts, supports])
-    # The step heads for the nearest singular vector. Next to a pass, it costs nothing to see if that is the leading one.
-    leading = leading_eigenvectors(grams)
-    astray = np.abs(dots(stepped, leading)) < 0.99
+    old = V[starts, supports]
+    stepped = rayleigh_step(grams, old)
+    # The step heads for the nearest singular vector. Where it gains nothing, that may not be the leading one.
+    before, after = (dots(x, (grams @ x[:, :, None])[:, :, 0]) for x in (old, stepped))
+    stalled = after <= before * (1 + TIE)
+    stepped[stalled] = leading_eigenvectors(grams[stalled])
     result = np.zeros(V.shape)
-    result[starts, supports] = np.where(astray[:, None], leading, stepped)
+    result[starts, supports] = stepped
     return result
 
 
 def _iterate(A: Remainder, V: np.ndarray, counts: tuple[int, int], max_iter: int) -> Triplet:
-    """The best end of all starts."""
-    values, active, n_iter = np.zeros(len(V)), np.arange(len(V)), 0
-    U, old = np.zeros((len(V), A.shape[0])), V.copy()
-    while len(active) and n_iter < max_iter:
-        stepped = _improved_on_supports(A, U[active], old, counts) if n_iter else old
-        new_left = truncated(A.apply(stepped), counts[0])
-        products = A.adjoint(new_left)
-        new = truncated(products, counts[1])
-        new_values = dots(new, products)
-        gains = new_values - values[active]
-        U[active], V[active], values[active] = new_left, new, new_values
-        n_iter += 1
-        unsettled = (gains > 0) & (distances(stepped if n_iter > 1 else old, new) > TOLERANCE)
-        is_copy = np.triu(np.abs(new @ new.T) > 1 - TIE, 1).any(axis=0)
-        going = unsettled & ~is_copy & contenders(new_values, gains, values.max(), n_iter)
-        active, old = active[going], new[going]
-    best = first_best(values)
-    return Triplet(U[best].copy(), values[best], V[best].copy(), n_iter)
+    """The best end of all starts. Only those that are still moving are kept."""
+    best = Triplet(np.zeros(A.shape[0]), 0.0, np.zeros(A.shape[1]), 1)
+    stepped, values = V, np.zeros(len(V))
+    for n_iter in range(1, max_iter + 1):
+        U = truncated(A.apply(stepped), counts[0])
+        products = A.adjoint(U)
+        old, V = V, truncated(products, counts[1])
+        gains = dots(V, products) - values
+        values = values + gains
+        if values[leader := first_best(values)] >= best.value * (1 - 1e-14):
+            best = Triplet(U[leader].copy(), values[leader], V[leader].copy(), n_iter)
+        is_copy = np.triu(np.abs(V @ V.T) > 1 - TIE, 1).any(axis=0)
+        going = (gains > 0) & (distances(old, V) > TOLERANCE) & ~is_copy & contenders(values, gains, best.value, n_iter)
+        if not going.any():
+            break
+        V, values = V[going], values[going]
+        stepped = _improved_on_supports(A, U[going], V, counts)
+    return best
 
 
-def search_memory(shape: tuple[int, int]) -> int:
-    """A few copies of the starts on each side, and a Krylov basis for each."""
-    return 8 * N_STARTS * (KRYLOV_STEPS + 6) * sum(shape)
+def _starts(A: Remainder, hints: np.ndarray, count: int) -> np.ndarray:
+    """The longest columns and rows, and the leading singular vectors."""
+    columns = unit_vectors(strongest(np.maximum(A.column_squares, 0), 3), A.shape[1])
+    rows = A.adjoint(unit_vectors(strongest(np.maximum(A.row_squares, 0), 2), A.shape[0]))
+    return truncated(np.vstack([columns, rows, hints[strongest(dots(hints, hints), N_STARTS - 5)]]), count)
 
 
-def sparse_triplets(A: Remainder, hints: np.ndarray, k: int, counts: tuple[int, int], max_iter: int) -> list[Triplet]:
-    """``hints`` are the leading right singular vectors, each times its value. They are overwritten."""
+def sparse_triplets(
+    A: Remainder, k: int, counts: tuple[int, int], max_iter: int, rng: np.random.Generator
+) -> list[Triplet]:
+    n_rows, n_columns = A.shape
+    squares, directions = rough_eigenpairs(A.operator.gram, n_columns, k, A.job, rng)
+    hints = np.multiply(directions, np.sqrt(squares)[:, None], order="C")
+    del directions
+    purpose = f"Searching among {n_rows + n_columns:,} rows and columns"
+    A.job.hold(hints.nbytes + 16 * N_STARTS * n_columns, purpose)
+    per_start = 8 * (5 * n_rows + (6 if _is_cheap(counts) else 8 + KRYLOV_STEPS) * n_columns)
+    width = N_STARTS if A.job.fits(N_STARTS * per_start) else 2
+    A.job.require(width * per_start, purpose)
     triplets: list[Triplet] = []
     for j in range(k):
         A.job.report(f"triplet {j + 1} of {k}")
-        columns = unit_vectors(strongest(np.maximum(A.column_squares, 0), N_STARTS // 2 - 1), A.shape[1])
-        rows = A.adjoint(unit_vectors(strongest(np.maximum(A.row_squares, 0), 2), A.shape[0]))
-        directions = hints[strongest(dots(hints, hints), N_STARTS // 2 - 1)]
-        found = _iterate(A, truncated(np.vstack([columns, rows, directions]), counts[1]), counts, max_iter)
+        starts = _starts(A, hints, counts[1])
+        ends = [_iterate(A, starts[first : first + width], counts, max_iter) for first in range(0, len(starts), width)]
+        found = ends[first_best(np.array([end.value for end in ends]))]
         if found.value <= 0:  # nothing is left
-            U, V = (
-                np.reshape([triplet[side] for triplet in triplets], (j, n))
-                for side, n in zip((0, 2), A.shape, strict=True)
-            )
-            found = Triplet(least_used(U), 0.0, least_used(V), 1)
+            u = least_used(np.reshape([triplet.u for triplet in triplets], (j, n_rows)))
+            v = least_used(np.reshape([triplet.v for triplet in triplets], (j, n_columns)))
+            found = Triplet(u, 0.0, v, 1)
         triplets.append(found)
         if j + 1 < k:
             A.remove(found)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dimfold._loadings.covariance import Covariance
+from dimfold._loadings.hints import rough_eigenpairs
 from dimfold._loadings.inputs import Input
 from dimfold._loadings.joint import count_rotations, maximise_adjusted
 from dimfold._loadings.sequential import Solution, one_by_one
@@ -19,8 +20,6 @@ from dimfold._loadings.vectors import TIE, TOLERANCE, embedded, strongest
 from dimfold._spectral.functions import convergence_error, make_goal
 
 DEFAULT_MAX_ITER = 2000
-# Leading principal components show where to look. These many beyond the number wanted are found, this roughly.
-SPARE_HINTS, HINT_TOLERANCE = 4, 3e-2
 # The pool starts with at least this many features, those of highest variance.
 _LEAST_POOL = 256
 
@@ -68,9 +67,9 @@ def _outsiders(whole: Input, pool: np.ndarray, solution: Solution, most: np.ndar
     return np.concatenate(nearby) if passes else np.empty(0, np.intp)
 
 
-def _solver_memory(k: int, n_features: int) -> int:
-    """Copies of each set that ascends, or of the starts for one component."""
-    return 8 * n_features * (120 + 12 * k * (4 + count_rotations(k, n_features)))
+def _solver_memory(k: int, n_features: int, is_joint: bool) -> int:
+    """The starts for one component, the deflations, and copies of each set that ascends."""
+    return 8 * n_features * (120 + 12 * k * (5 + count_rotations(k, n_features) if is_joint else 1))
 
 
 def find_loadings(whole: Input, counts: np.ndarray, solver: str, max_iter: int, rng: np.random.Generator) -> Loadings:
@@ -86,17 +85,16 @@ def find_loadings(whole: Input, counts: np.ndarray, solver: str, max_iter: int, 
             components = components * (whole.diagonal > 0)
         return Loadings.measured(whole, np.arange(n), components, 0)
 
-    hints, _ = whole.principal_components(
-        make_goal(job, min(k + SPARE_HINTS, n), "largest", HINT_TOLERANCE, None, rng, n)
-    )
+    _, hints = rough_eigenpairs(whole.times_columns, n, k, job, rng)
     job.hold(hints.nbytes + 128 * n, f"Searching {n:,} features")
     pool, most, previous = _first_pool(whole, hints, counts), 2 * counts, None
+    is_joint = solver == "auto" and k > 1
     while True:
         pool = pool if 2 * len(pool) < n else np.arange(n)
         purpose = f"Fitting {k} components on {len(pool):,} features"
-        with job.holding(_solver_memory(k, len(pool)), purpose), whole.restricted(pool) as C:
+        with job.holding(_solver_memory(k, len(pool), is_joint), purpose), whole.restricted(pool) as C:
             starts = previous and embedded(previous.components, pool.searchsorted(previous.features), len(pool))
-            if solver == "auto" and k > 1:
+            if is_joint:
                 solution = maximise_adjusted(C, hints[:, pool], counts, max_iter, rng, starts)
             else:
                 directions = hints[:, pool] if starts is None else np.vstack([hints[:, pool], starts])

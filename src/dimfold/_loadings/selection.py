@@ -1,4 +1,4 @@
-"""Some columns, or a small block, of a matrix, wherever its rows are kept."""
+"""Some columns, some rows or a small block of a matrix, wherever its rows are kept."""
 
 from functools import partial
 from typing import Any
@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from dimfold._matrix.blocks import Block, SparseBlock
+from dimfold._matrix.blocks import DENSE_BLOCK_ENTRIES, Block, SparseBlock
 from dimfold._matrix.prepared import Prepared
 from dimfold._matrix.seam import InMemory, Matrix
+from dimfold._operators.base import Wrapper
+from dimfold._operators.standardised import Standardisation
 
 
 def _take_columns(columns: np.ndarray, block: Block) -> Block:
@@ -26,35 +28,57 @@ def with_columns(matrix: Matrix, columns: np.ndarray, n_nonzero: np.ndarray) -> 
     return view
 
 
-def _keep_block(kept: list[Any], block: Block, first_row: int) -> None:
-    kept.append((first_row, block.tocsr() if isinstance(block, SparseBlock) else block))
+def _keep_rows(rows: np.ndarray | None, columns: Any, kept: list[Any], block: Block, first_row: int) -> None:
+    chosen: Any = slice(None)
+    if rows is not None:
+        chosen = rows[slice(*rows.searchsorted([first_row, first_row + block.shape[0]]))] - first_row
+        if not len(chosen):
+            return
+    part = (block.tocsr() if isinstance(block, SparseBlock) else block)[chosen]
+    kept.append((first_row, part if columns is None else part[:, columns]))
 
 
-def copy_size(view: Matrix) -> int:
-    return view.n_entries * (16 if view.is_sparse else 8) + 8 * view.shape[0]
+def _collected(matrix: Matrix, rows: np.ndarray | None, columns: np.ndarray | None = None) -> Any:
+    """A SciPy or NumPy array of the sorted ``rows`` and ``columns``. It briefly takes twice its size."""
+    # A block's rows are copied before its columns are chosen, so where many are wanted it must be small.
+    max_entries = DENSE_BLOCK_ENTRIES if rows is not None and len(rows) * 50 > matrix.shape[0] else None
+    kept = matrix.reduce(partial(_keep_rows, rows, columns), list, cost=0.1, max_entries=max_entries)
+    parts = [part for _, part in sorted(kept, key=lambda pair: pair[0])]
+    return scipy.sparse.vstack(parts, format="csr") if matrix.is_sparse else np.vstack(parts)
 
 
-def in_memory(view: Matrix) -> InMemory:
-    """The rows of a view from ``with_columns``, which briefly take twice their size."""
-    blocks = [block for _, block in sorted(view.reduce(_keep_block, list), key=lambda pair: pair[0])]
-    if not view.is_sparse:
-        return InMemory(np.vstack(blocks), view.job)
-    stacked = scipy.sparse.vstack(blocks, format="csr")
-    return InMemory(SparseBlock.of(stacked.indptr, stacked.indices, stacked.data, view.shape[1]), view.job)
+def copy_size(matrix: Matrix) -> int:
+    return matrix.n_entries * (16 if matrix.is_sparse else 8) + 8 * matrix.shape[0]
 
 
-def _fill_rows(rows: np.ndarray, columns: np.ndarray, out: np.ndarray, _: None, block: Block, first_row: int) -> None:
-    first, end = np.searchsorted(rows, [first_row, first_row + block.shape[0]])
-    if first == end:
-        return
-    if isinstance(block, SparseBlock):
-        out[first:end] = block.tocsr()[rows[first:end] - first_row][:, columns].toarray()
-    else:
-        out[first:end] = block[np.ix_(rows[first:end] - first_row, columns)]
+def in_memory(matrix: Matrix, rows: np.ndarray | None = None) -> InMemory:
+    """A copy of the sorted ``rows``, or of all of a view from ``with_columns``, whose blocks are its own."""
+    X = _collected(matrix, rows)
+    return InMemory(SparseBlock.of(X.indptr, X.indices, X.data, X.shape[1]) if matrix.is_sparse else X, matrix.job)
 
 
 def submatrix(matrix: Matrix, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-    """The entries in the sorted ``rows`` and ``columns``, dense. Threads fill separate rows, so not for Dask."""
-    out = np.empty((len(rows), len(columns)))
-    matrix.reduce(partial(_fill_rows, rows, columns, out), lambda: None, lambda *_: None, cost=0.1)
-    return out
+    """The entries in the sorted ``rows`` and ``columns``, as a new dense array of float64."""
+    X = _collected(matrix, rows, columns)
+    return (X.toarray() if matrix.is_sparse else X).astype(np.float64, copy=False)
+
+
+class RowSkipping(Wrapper):
+    """A standardised matrix whose ``adjoint`` touches only the rows where its vectors are not zero."""
+
+    def __init__(self, matrix: Matrix, standardisation: Standardisation) -> None:
+        super().__init__(standardisation.operator(matrix))
+        self._matrix, self._standardisation = matrix, standardisation
+
+    def apply(self, V: np.ndarray) -> np.ndarray:
+        return self.inner.apply(V)
+
+    def gram(self, V: np.ndarray) -> np.ndarray:
+        return self.inner.gram(V)
+
+    def adjoint(self, U: np.ndarray) -> np.ndarray:
+        rows = np.flatnonzero(U.any(axis=1))
+        share, size = len(rows) / len(U), copy_size(self._matrix)
+        if 0 < share < 0.1 and size > 2_000_000 and self.job.fits(8 * share * size):
+            return self._standardisation.operator(in_memory(self._matrix, rows)).adjoint(U[rows])
+        return self.inner.adjoint(U)

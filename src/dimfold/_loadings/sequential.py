@@ -10,6 +10,9 @@ from dimfold._loadings.grqi import Component, best_component
 from dimfold._loadings.variance import DEPENDENT
 from dimfold._loadings.vectors import TIE, TOLERANCE, distances, dots, embedded, least_used, normalised, strongest
 
+# Shen and Huang's iteration converges linearly, at times very slowly. It is extrapolated after this many steps.
+_PLAIN_STEPS = 12
+
 
 class Solution(NamedTuple):
     components: np.ndarray
@@ -50,15 +53,25 @@ def _shrunk(z: np.ndarray, count: int) -> np.ndarray:
     return embedded(z[kept] - np.copysign(penalty, z[kept]), kept, len(z))
 
 
+def _rest_of_series(earlier: np.ndarray, later: np.ndarray) -> np.ndarray:
+    """Where moves shrink geometrically along a line, the sum of those still to come (Aitken). Otherwise zero."""
+    ratio = min(dots(earlier, later) / dots(earlier, earlier), 0.99)
+    return later * (ratio / (1 - ratio) if distances(normalised(earlier), normalised(later)) < 0.02 else 0)
+
+
 def _shrinking(C: Covariance, hints: np.ndarray, count: int, max_iter: int) -> _Step:
     """Shen and Huang's ``z = A'u, y = shrink(z), u = A y / |A y|``, written with ``C = A'A`` so that u never exists."""
-    x, product, value, _ = best_component(C, hints, len(C), max_iter)
-    y, n_iter, change = x, 0, np.inf
+    x, product, value, _ = best_component(C, hints, len(C), min(max_iter, 30))  # only a start
+    y, n_iter, change, moves = x, 0, np.inf, (x, x)
     while value > 0 and change > TOLERANCE / 10 and n_iter < max_iter:
+        if n_iter and n_iter % _PLAIN_STEPS == 0:
+            x = normalised(x + _rest_of_series(*moves))
+            product = C.times(x[None])[0]
+            value = dots(x, product)
         y = _shrunk(product / np.sqrt(value), count)
         x, old = normalised(y), x
         product = C.times(x[None])[0]
-        value, change, n_iter = dots(x, product), distances(x, old), n_iter + 1
+        value, change, moves, n_iter = dots(x, product), distances(x, old), (moves[1], x - old), n_iter + 1
     strength = np.sqrt(dots(y, y) / value) if value > 0 else 1  # A - u y' is A (I - strength x x')
     found = Component(x, product, value, n_iter)
     return _Step(found, entry_threshold(product, count + 1), C.damped(x, product, strength), strength * x)

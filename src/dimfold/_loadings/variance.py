@@ -2,10 +2,29 @@
 
 import numpy as np
 
+from dimfold._kernels.jit import kernel
 from dimfold._loadings.vectors import dots, reciprocals
 
 # A vector with less than this share of its squared length left by the earlier ones depends on them.
 DEPENDENT = 1e-12
+
+
+@kernel
+def _eliminate(grams: np.ndarray, remainders: np.ndarray, transforms: np.ndarray) -> None:
+    k = grams.shape[1]
+    for batch in range(len(grams)):
+        gram, T = grams[batch], transforms[batch]
+        for i in range(k):
+            row, floor = gram[i], DEPENDENT * abs(gram[i, i])
+            T[i, i] = 1
+            for j in range(i):
+                if remainders[batch, j] > 0:
+                    factor = row[j] / remainders[batch, j]
+                    for column in range(k):
+                        row[column] -= factor * gram[j, column]
+                    for column in range(j + 1):
+                        T[i, column] -= factor * T[j, column]
+            remainders[batch, i] = row[i] if row[i] > floor else 0
 
 
 def decorrelate(gram: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -14,14 +33,9 @@ def decorrelate(gram: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     Unlike Cholesky's method it takes dependent vectors, whose ``d`` is zero. Leading axes are batches.
     """
     k = gram.shape[-1]
-    floors = DEPENDENT * np.abs(gram.diagonal(axis1=-2, axis2=-1))
-    table = np.concatenate([gram, np.broadcast_to(np.eye(k), gram.shape)], axis=-1)
-    for j in range(k - 1):
-        pivots = table[..., j, j]
-        factors = table[..., j + 1 :, j] / np.where(pivots > floors[..., j], pivots, np.inf)[..., None]
-        table[..., j + 1 :, :] -= factors[..., None] * table[..., j, None, :]
-    remainders = table.diagonal(axis1=-2, axis2=-1)
-    return np.where(remainders > floors, remainders, 0), table[..., k:]
+    remainders, T = np.zeros(gram.shape[:-1]), np.zeros(gram.shape)
+    _eliminate(gram.copy().reshape(-1, k, k), remainders.reshape(-1, k), T.reshape(-1, k, k))
+    return remainders, T
 
 
 def adjusted_variances(score_covariance: np.ndarray) -> np.ndarray:
