@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import os
 import re
 import subprocess
 import sys
@@ -54,7 +55,7 @@ def run_once(call: Callable[[], Any]) -> SelfTimed:
     if isinstance(result, SelfTimed):
         return result
     added = status_megabytes(Path("/proc/self/status").read_text(), "VmHWM") - before
-    return SelfTimed(result, time_quick_call(call) if seconds < QUICK_SECONDS else seconds, added)
+    return SelfTimed(result, seconds_per_call(call) if seconds < QUICK_SECONDS else seconds, added)
 
 
 def first_run(call: Callable[[], Any]) -> SelfTimed:
@@ -63,7 +64,7 @@ def first_run(call: Callable[[], Any]) -> SelfTimed:
     return run_once(call)
 
 
-def time_quick_call(call: Callable[[], Any]) -> float:
+def seconds_per_call(call: Callable[[], Any]) -> float:
     once = timeit.timeit(call, number=1)
     number = math.ceil(1e-4 / once)  # batches long enough for the clock not to matter
     return min(timeit.repeat(call, number=number, repeat=math.ceil(QUICK_SECONDS / (once * number)))) / number
@@ -122,7 +123,9 @@ def run_script(script: Script, data: Any) -> Measurement:
         f"import timeit; seconds = timeit.timeit({code!r}, {setup!r}, number=1); "
         "print(open('/proc/self/status').read(), seconds)"
     )
-    output = subprocess.run([sys.executable, "-c", program], stdout=subprocess.PIPE, text=True, check=True).stdout
+    # An installed package has its bytecode, so a checkout may write its own.
+    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
+    output = subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)
     return Measurement(float(output.split()[-1]), status_megabytes(output, "VmHWM"))
 
 
