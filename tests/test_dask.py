@@ -10,6 +10,7 @@ from distributed import Client, LocalCluster
 from numpy.testing import assert_allclose, assert_array_equal
 
 import dimfold
+from dimfold._matrix.sources import dask_arrays
 
 
 @pytest.fixture(scope="module")
@@ -35,8 +36,23 @@ def check_decompositions(array, dense):
         assert_allclose(scores.compute(), dimfold.PCA(3, tol=1e-9).fit_transform(dense), atol=1e-6)
 
 
+@pytest.fixture
+def never_gathered(monkeypatch):
+    monkeypatch.setattr(dask_arrays, "_MOST_GATHERED_BYTES", 0)
+
+
+@pytest.mark.parametrize("kind", ["dense", "sparse tiles"])
+def test_a_small_array_in_this_process_is_computed_only_a_few_times(dense, kind):
+    calls = []
+    array = chunked(dense, kind)
+    array = array.map_blocks(lambda chunk: calls.append(1) or chunk, meta=array._meta)
+    pca = dimfold.PCA(3, solver="lanczos").fit(array)
+    assert len(calls) <= 2 * array.npartitions + 1 < pca.n_passes_ * array.npartitions
+    check_decompositions(array, dense)
+
+
 @pytest.mark.parametrize("kind", ["dense", "dense tiles", "sparse", "sparse tiles", "undeclared"])
-def test_chunks_of_each_kind(dense, kind):
+def test_chunks_of_each_kind(dense, kind, never_gathered):
     array = chunked(dense, kind)
     check_decompositions(array, dense)
     values = np.linalg.svd(dense, compute_uv=False)[:3]
@@ -53,7 +69,7 @@ def test_chunks_of_each_kind(dense, kind):
         assert_allclose(projected, expected, rtol=0, atol=1e-12 if "dense" in kind else 0)
 
 
-def test_wide_single_precision_array(dense):
+def test_wide_single_precision_array(dense, never_gathered):
     wide = dense.T.astype(np.float32)
     pca = dimfold.PCA(3).fit(da.from_array(wide, (20, 500)).map_blocks(scipy.sparse.csr_matrix))
     assert pca.components_.dtype == np.float32
@@ -91,7 +107,9 @@ def test_refusals(dense):
         dimfold.PCA(2).fit(chunked(spoilt, "sparse"))
 
 
-def test_chunks_that_change_between_passes_are_an_error(dense):
+@pytest.mark.parametrize("gathered", [0, 10**9])
+def test_chunks_that_change_between_passes_are_an_error(dense, monkeypatch, gathered):
+    monkeypatch.setattr(dask_arrays, "_MOST_GATHERED_BYTES", gathered)
     rng = np.random.default_rng(0)
     noisy = da.from_array(dense, (300, -1)).map_blocks(lambda chunk: chunk * rng.random(), meta=dense[:0])
     with pytest.raises(ValueError, match="changed between passes"):

@@ -80,6 +80,13 @@ def test_old_h5ad_layouts_agree_with_anndata(data, version):
         assert list(dimfold.open_matrix(path, key=key).columns) == list(part.var_names)
 
 
+@pytest.mark.parametrize("max_memory", ["100kB", "1MB", None])
+def test_compressed_dense_h5ad_in_blocks_of_any_size(data, max_memory):
+    path = data / "formats/h5ad/anndata_v0.5.0.h5ad"
+    with h5py.File(path) as root:
+        assert_array_equal(np.vstack(list(dimfold.open_matrix(path).blocks(max_memory=max_memory))), root["X"])
+
+
 def test_h5ad_layers_in_each_layout(B, tmp_path):
     layers = {"by_columns": scipy.sparse.csc_matrix(2 * B), "dense": 3 * B}
     anndata.AnnData(scipy.sparse.csr_matrix(B), layers=layers).write_h5ad(

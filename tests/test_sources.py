@@ -106,6 +106,19 @@ def test_a_wide_file_and_reruns(X, tmp_path, storage, n_threads):
     assert_array_equal(first.vt, second.vt)
 
 
+@pytest.mark.parametrize("storage", ["csr.npz", "csr.blocks"])
+def test_the_other_methods_take_sources(X, tmp_path, storage):
+    source, budget = stored(X, storage, tmp_path), {"max_memory": "3MB"}
+    for result in (
+        lambda A: dimfold.SparsePCA(2, nonzeros=4, **budget).fit_transform(A),
+        lambda A: dimfold.TruncatedSVD(2, tol=1e-9, **budget).fit_transform(A),
+        lambda A: dimfold.PCA(2, **budget).partial_fit(A).components_,
+        lambda A: dimfold.distortion(A, X[:, :60], n_pairs=50, rng=0, **budget).ratios,
+        lambda A: dimfold.IncompletePCA(1, solver="em", **budget).fit(X).transform(A),
+    ):
+        assert_allclose(result(source), result(X), atol=1e-6)
+
+
 def test_untidy_rows_in_a_file_add_up_in_every_pass(X, tmp_path):
     halves = np.repeat(X.data / 2, 2), np.repeat(X.indices, 2).astype(np.int64), 2 * X.indptr
     source = stored(scipy.sparse.csr_array(halves, shape=X.shape), "csr.npz", tmp_path)

@@ -28,7 +28,7 @@ class Matrix(abc.ABC):
     """Checked rows, bound to a job.
 
     Its blocks hold finite numbers. Sparse ones have indices in range, sorted and without duplicates (unless the method
-    asked for less); dense ones have type ``dtype``.
+    asked for less); dense ones have type ``dtype``. A function copies what it keeps: a block's memory is used again.
 
     Block functions run on several threads at once and may be sent to other processes, so each is a module-level
     Python function, or a ``functools.partial`` of one over plain data. ``cost`` is a function's rough time per stored
@@ -105,7 +105,7 @@ class LocalMatrix(Matrix):
         memory: float,
         max_entries: int | None,
     ) -> None:
-        """Call ``visit(thread, block, first_row, rows)`` for each block. A thread's blocks are the same on every run."""
+        """Call ``visit(thread, block, first_row, rows)`` for each block. Each run gives a thread the same ones."""
         job = self.job
         n_threads = job.threads_for((self.n_entries + self.shape[0]) * cost)
         if memory:

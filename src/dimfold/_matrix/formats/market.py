@@ -1,6 +1,7 @@
 """Matrix Market files, and the folders of them that Cell Ranger writes."""
 
 import codecs
+import functools
 import io
 from functools import partial
 from pathlib import Path
@@ -15,19 +16,20 @@ from dimfold._matrix.sources.base import Source
 from dimfold._matrix.sources.loaded import Content, Loaded
 from dimfold._matrix.sources.rows import as_rows
 
+_CHUNK_BYTES = 1 << 18
 _OF_INTEGERS = b"0123456789+- \t\r\n"
 _OF_REALS = _OF_INTEGERS + b".eEnNaAiIfFtTyY"  # with the letters of nan and infinity
 
 
-def _read_header(stream: IO[bytes]) -> tuple[bytes, int]:
-    """The banner and the line of sizes, and how many lines they took with the comments."""
+def _read_header(stream: IO[bytes]) -> bytes:
+    """The banner and the line of sizes."""
     lines: list[bytes] = []
-    for number, line in enumerate(stream, 1):
+    for line in stream:
         line = line.removeprefix(codecs.BOM_UTF8).strip()
         if line and not (lines and line.startswith(b"%")):
             lines.append(line)
         if len(lines) == 2:
-            return b"%%MatrixMarket" + b"\n".join(lines)[len(b"%%MatrixMarket") :] + b"\n", number
+            return b"%%MatrixMarket" + b"\n".join(lines)[len(b"%%MatrixMarket") :] + b"\n"
     raise EOFError("it ends before the line that gives its size")
 
 
@@ -35,23 +37,22 @@ class _Screened(io.RawIOBase):
     """The file on its way to SciPy, which would read ``1,5`` and ``1D5`` as 1. It ends at the first such fault."""
 
     def __init__(self, stream: IO[bytes], allowed: bytes) -> None:
-        header, self._line = _read_header(stream)
         self._stream, self._allowed = stream, allowed
-        self._pending = io.BytesIO(header)
+        self._pending = io.BytesIO(_read_header(stream))
         self.fault: BaseException | None = None
 
     def readable(self) -> bool:
         return True
 
     def _next_lines(self) -> bytes:
-        lines = self._stream.read(1 << 18) + self._stream.readline()
+        start = self._stream.tell()
+        lines = self._stream.read(_CHUNK_BYTES) + self._stream.readline()
         if strangers := lines.translate(None, self._allowed):
-            before = lines[: lines.index(strangers[:1])].count(b"\n")
-            text = lines.split(b"\n")[before].strip()[:60].decode(errors="replace")
-            raise ValueError(
-                f"line {self._line + before + 1}, {text!r}, holds more than the numbers its header declares"
-            )
-        self._line += lines.count(b"\n")
+            position = start + lines.index(strangers[:1])
+            self._stream.seek(0)
+            number, line = next(pair for pair in enumerate(self._stream, 1) if self._stream.tell() > position)
+            text = line.strip()[:60].decode(errors="replace")
+            raise ValueError(f"line {number}, {text!r}, holds more than the numbers that its header declares")
         return lines if lines.endswith(b"\n") or not lines else lines + b"\n"
 
     def readinto(self, buffer: Any) -> int:
@@ -64,13 +65,18 @@ class _Screened(io.RawIOBase):
         return count
 
 
+@functools.cache
+def _parser_threads() -> threadpoolctl.ThreadpoolController:
+    return threadpoolctl.ThreadpoolController().select(user_api="scipy")
+
+
 def _load(file: File, allowed: bytes, transposed: bool, columns: np.ndarray | None, job: Job) -> Content:
     import scipy.io
 
-    with file.open_plain() as stream, threadpoolctl.threadpool_limits(job.n_threads, user_api="scipy"):
+    with file.open_plain() as stream, _parser_threads().limit(limits=job.threads_for(file.size / 20)):
         screened = _Screened(stream, allowed)
         try:
-            matrix: Any = scipy.io.mmread(screened, spmatrix=False)  # type: ignore[call-overload]
+            matrix: Any = scipy.io.mmread(io.BufferedReader(screened, _CHUNK_BYTES), spmatrix=False)
         finally:
             if screened.fault is not None:
                 raise screened.fault
@@ -82,7 +88,7 @@ def open_market(file: File, transposed: bool = False, columns: np.ndarray | None
     import scipy.io
 
     with file.reading(), file.open_plain() as stream:
-        n_rows, n_columns, n_entries, layout, field, symmetry = scipy.io.mminfo(io.BytesIO(_read_header(stream)[0]))
+        n_rows, n_columns, n_entries, layout, field, symmetry = scipy.io.mminfo(io.BytesIO(_read_header(stream)))
     shape = (n_columns, n_rows) if transposed else (n_rows, n_columns)
     if columns is not None and len(columns) != shape[1]:
         raise file.error(f"it has {shape[1]} features, but the list beside it names {len(columns)}")

@@ -17,7 +17,7 @@ from dimfold._matrix.sources.base import Source
 from dimfold._matrix.sources.loaded import Content, Loaded
 from dimfold._matrix.sources.reorder import Entries, Transposed, rows_from_entries, run_size
 from dimfold._matrix.sources.rows import Form, Reader, as_rows, check_indices, even_cuts, usable_dtype
-from dimfold._matrix.sources.scratch import fill
+from dimfold._matrix.sources.scratch import Buffer, fill
 from dimfold._matrix.sources.stored import CsrArrays, DenseArrays, Stored, check_shape
 
 # The lengths of the name and of the extra field, which end the 30 bytes of a zip member's local header.
@@ -27,7 +27,9 @@ _LOCAL_HEADER = struct.Struct("<26xHH")
 class _Array:
     """The ``.npy`` array that starts where ``stream`` stands. One in Fortran order reads as its transpose."""
 
-    def __init__(self, stream: IO[bytes], file: File, size: int, is_deflated: bool = False) -> None:
+    def __init__(
+        self, stream: IO[bytes], file: File, size: int, is_deflated: bool = False, direct: bool = False
+    ) -> None:
         origin = stream.tell()
         version = np.lib.format.read_magic(stream)
         read_header = np.lib.format.read_array_header_1_0 if version == (1, 0) else np.lib.format.read_array_header_2_0
@@ -36,6 +38,7 @@ class _Array:
             raise ValueError("it holds pickled objects, not numbers. Save a sparse matrix with scipy.sparse.save_npz")
         self.shape = shape[::-1] if self.by_columns else shape
         self._stream, self._file, self._start, self.is_deflated = stream, file, stream.tell(), is_deflated
+        self._allocate: Any = Buffer().array if direct else np.empty
         if self._start - origin + math.prod(shape) * self.dtype.itemsize > size:
             raise EOFError(f"it ends before its {math.prod(shape):,} values do")
 
@@ -47,7 +50,7 @@ class _Array:
         if isinstance(self._stream, zipfile.ZipExtFile):  # whose readinto would copy once more
             part = np.frombuffer(self._stream.read(shape[0] * row_bytes), self.dtype).reshape(shape)
         else:
-            fill(self._stream, part := np.empty(shape, self.dtype))
+            fill(self._stream, part := self._allocate(shape, self.dtype))
         self._file.check()
         return part
 
@@ -63,7 +66,7 @@ def _open_members(file: File, names: list[str], direct: bool = False) -> Iterato
                 raw.seek(member.header_offset)
                 raw.seek(sum(_LOCAL_HEADER.unpack(raw.read(_LOCAL_HEADER.size))), 1)
             stream = raw if direct else archive.open(member)
-            arrays.append(_Array(stream, file, member.file_size, member.compress_type != zipfile.ZIP_STORED))
+            arrays.append(_Array(stream, file, member.file_size, member.compress_type != zipfile.ZIP_STORED, direct))
         yield arrays
 
 
@@ -78,7 +81,7 @@ def _open_dense(file: File, member: str | None, direct: bool = False) -> Iterato
     with contextlib.ExitStack() as stack:
         if member is None:
             stack.enter_context(file.reading())
-            array = _Array(stack.enter_context(open(file, "rb", buffering=0)), file, file.size)
+            array = _Array(stack.enter_context(open(file, "rb", buffering=0)), file, file.size, direct=direct)
         else:
             (array,) = stack.enter_context(_open_members(file, [member], direct))
         arrays: Any = DenseArrays(array)
@@ -143,8 +146,8 @@ def open_npz(file: File, key: str | None) -> Source:
             return open_npy(file, key or next(iter(members)))
         if key is not None:
             raise ValueError("it holds one sparse matrix, so key= does not apply")
-        layout, shape = (np.lib.format.read_array(archive.open(f"{name}.npy")) for name in ("format", "shape"))
-        layout, shape = str(layout.astype(str)), check_shape(shape)
+        layout = str(np.lib.format.read_array(archive.open("format.npy")).astype(str))
+        shape = check_shape(np.lib.format.read_array(archive.open("shape.npy")))
     if layout == "csr":
         stored = all(member.compress_type == zipfile.ZIP_STORED for member in members.values())
         return Stored(partial(_open_csr, file, shape), partial(_open_csr, file, shape, True) if stored else None, file)

@@ -131,7 +131,7 @@ def _dialect(file: File, header: bool | None) -> _Dialect:
             return True
         return width > 1 and len(filled) == 1 and bool(record[0].strip())
 
-    pairs = itertools.pairwise([*records, []])
+    pairs = zip(records, [*records[1:], []], strict=True)
     start = next((number for number, pair in enumerate(pairs) if not is_preamble(*pair)), len(records))
     if start == len(records):
         raise ValueError("it holds no rows of numbers")
@@ -165,7 +165,7 @@ class _Body(io.TextIOBase):
         separator = self._dialect.separator
         if '"' not in line and separator != " ":
             return line, line.count(separator) + 1, not line.strip(f"{separator} \t\n")
-        cells = next(_records(itertools.chain([line], (more for _, more in self._numbered)), separator), [])
+        cells: list[str] = next(_records(itertools.chain([line], (more for _, more in self._numbered)), separator), [])
         written = io.StringIO()
         csv.writer(written, delimiter=separator, lineterminator="\n").writerow(cells)
         return written.getvalue(), len(cells), not "".join(cells).strip()
@@ -208,7 +208,8 @@ def _numbers(cells: Any, name: str, dialect: _Dialect, line_numbers: list[int]) 
         row = int(is_text.argmax())
         raise ValueError(
             f"line {line_numbers[row]} has {texts[codes[row]]!r} in column {name}, which holds numbers. Write it as a "
-            f"plain number such as 1234{dialect.decimal}5, or leave the cell empty if it is unknown"
+            f"plain number such as 1234{dialect.decimal}5, or leave the cell empty if it is unknown. "
+            "If the column holds labels, end its name with _id"
         )
     return None
 

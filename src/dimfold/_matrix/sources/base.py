@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import functools
+import math
 import os
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -16,9 +17,10 @@ from dimfold._matrix.sources.foreign import ForeignBlocks, changed
 from dimfold._matrix.sources.rows import Form, Reader, Rows, as_rows, merged, row_range, size_in_bytes, stack, tidy_copy
 
 # A block, padded a little, fills whole huge pages of a scratch file. Those are mapped ten times faster than small ones.
-_BLOCK_BYTES = 4 * HUGE_PAGE - 1024
+_BLOCK_BYTES = 3 * HUGE_PAGE - 1024
 _LEAST_BLOCK_BYTES = 16_000
 _MOST_BUFFER_BYTES = 128_000_000
+_SMALL_BYTES = 1_000_000
 _BUFFER_SHARE = 0.25
 _PROBE_ROWS = 16
 
@@ -32,7 +34,10 @@ class Buffers(NamedTuple):
     """Of ``max_memory``, or 0 once they have their full size."""
 
     @classmethod
-    def of(cls, job: Job) -> "Buffers":
+    def of(cls, job: Job, size: float) -> "Buffers":
+        """For a source of ``size`` bytes."""
+        if size < _SMALL_BYTES and job.fits(16 * _SMALL_BYTES):  # without asking the system how much is free
+            return cls(4 * _SMALL_BYTES, _SMALL_BYTES, 0)
         count = max(4, 2 * job.n_threads)
         full_size = min(count * _BLOCK_BYTES, _MOST_BUFFER_BYTES)
         total = int(job.room(full_size / _BUFFER_SHARE) * _BUFFER_SHARE)
@@ -45,6 +50,8 @@ class Source(abc.ABC):
 
     is_measured = True
     """Whether ``shape`` is known without reading every row."""
+    exact_bytes = math.inf
+    """The size of all rows, where it is known and they can be read as one block with no more memory than that."""
     may_stop_early = True
     """False if a change would show only at the end of a read."""
 
@@ -66,7 +73,10 @@ class Source(abc.ABC):
         """All rows in order, in blocks of at most about ``n_bytes``. The caller has allowed for four such blocks."""
 
     def direct(self) -> contextlib.AbstractContextManager[Callable[[int, int], Rows]] | None:
-        """If any range of rows is cheap to fetch: a context, for one thread, that gives ``fetch(first, end)``."""
+        """If any range of rows is cheap to fetch: a context, for one thread, that gives ``fetch(first, end)``.
+
+        Each fetch may overwrite the last.
+        """
         return None
 
     def overlaps(self, array: np.ndarray) -> bool:
@@ -92,7 +102,7 @@ class Source(abc.ABC):
 
     def read(self, job: Job, n_bytes: int | None = None) -> Reader:
         """``stream``, with small blocks joined and never more rows than ``shape`` promised."""
-        n_bytes = n_bytes or Buffers.of(job).block_bytes
+        n_bytes = n_bytes or Buffers.of(job, self.exact_bytes).block_bytes
         expected = self.n_rows if self.is_measured else None
         n_rows = 0
         for rows in merged(self.stream(job, n_bytes), n_bytes):
@@ -112,9 +122,11 @@ class Source(abc.ABC):
     def tocsr(self) -> Any:
         """Load the whole matrix as a ``csr_array``. NaN and stored zeros stay; the zeros of a dense source do not."""
         with Job() as job:
-            if self.is_measured and self.is_sparse:
-                job.new_result((2 * self.n_entries * self.form.entry_bytes,), np.uint8)  # refused if it cannot fit
-            blocks = [rows if scipy.sparse.issparse(rows) else scipy.sparse.csr_array(rows) for rows in self.read(job)]
+            at_once = self.is_measured and self.is_sparse and self.exact_bytes < math.inf
+            if self.is_measured and self.is_sparse:  # refused here if it cannot fit
+                job.new_result(((1 if at_once else 2) * self.n_entries * self.form.entry_bytes,), np.uint8)
+            reader = self.read(job, int(self.exact_bytes) + _LEAST_BLOCK_BYTES if at_once else None)
+            blocks = [rows if scipy.sparse.issparse(rows) else scipy.sparse.csr_array(rows) for rows in reader]
         return tidy_copy(stack(blocks or [self.form._replace(is_sparse=True).empty()]))
 
     def map_blocks(self, function: Callable[[Any], Any]) -> "Source":

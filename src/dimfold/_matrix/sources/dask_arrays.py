@@ -15,16 +15,17 @@ import numpy as np
 import scipy.sparse
 
 from dimfold._kernels.job import Job
-from dimfold._matrix.blocks import count_entries, result_dtype
+from dimfold._matrix.blocks import Block, count_entries, result_dtype
 from dimfold._matrix.checks import checked_block, dense_numbers
 from dimfold._matrix.mapped import drop_pages, shared_map
 from dimfold._matrix.seam import InMemory, Matrix, check_out
 from dimfold._matrix.sources.foreign import changed
-from dimfold._matrix.sources.rows import Form, Rows, as_rows, copy_as
+from dimfold._matrix.sources.rows import Form, Rows, as_rows, copy_as, stack
 
 T = TypeVar("T")
 
 _FAN_IN = 4
+_MOST_GATHERED_BYTES = 32_000_000
 # Nanoseconds: to check an entry of a chunk again, and to schedule a chunk's tasks and move its sum.
 _ENTRY_COST, _CHUNK_COST = 1.0, 5_000_000
 
@@ -43,7 +44,7 @@ def refuse_dask(name: str = "X") -> TypeError:
 class _Pass:
     """All that the tasks of one pass share. It is one node of the graph, so it reaches each worker once."""
 
-    def __init__(self, matrix: "DaskMatrix", function: Callable[..., object], options: dict[str, Any]) -> None:
+    def __init__(self, matrix: "DaskMatrix", function: Any, options: dict[str, Any]) -> None:
         self.function, self.options, self.checks = function, options, matrix.checks
         self.form = Form(matrix.shape[1], matrix.dtype, True)
         self.max_memory = matrix.job.given_memory  # None is measured on the worker
@@ -85,14 +86,23 @@ def _map_chunk(n_columns: int, dtype: Any, first: int, end: int, sides: Any, sha
 
 
 def _reduce_chunk(is_sparse: bool, first: int, end: int, sides: Any, shared: _Pass, chunks: list[Any]) -> Any:
-    """The chunk's total, how many entries it has, and a checksum of a sample of them."""
     with Job(1, shared.max_memory) as job:
         matrix = shared.bind(job, first, end, chunks, is_sparse)
         total = matrix.reduce(partial(_from_row, first, shared.function), sides=sides, **shared.options)
-    block = matrix.block
+    return total, *_fingerprint(matrix.block, first)
+
+
+def _fingerprint(block: Block, first: int) -> tuple[int, int]:
+    """How many entries a chunk has, and a checksum of a sample of them."""
     values = block if isinstance(block, np.ndarray) else block.data[block.entries]
     sample = np.ascontiguousarray(values[:: 1 + values.size // 10_000])
-    return total, count_entries(block), zlib.crc32(sample.data, first & 0xFFFFFFFF)
+    return count_entries(block), zlib.crc32(sample.data, first & 0xFFFFFFFF)
+
+
+def _fetch_chunk(is_sparse: bool, first: int, end: int, _: Any, shared: _Pass, chunks: list[Any]) -> Any:
+    with Job(1, shared.max_memory) as job:
+        block = shared.bind(job, first, end, chunks, is_sparse).block
+    return block if isinstance(block, np.ndarray) else block.tocsr(), *_fingerprint(block, first)
 
 
 def _combine_parts(combine: Callable[[T, T], T], parts: list[tuple[T, int, int]]) -> tuple[T, int, int]:
@@ -103,7 +113,7 @@ def _combine_parts(combine: Callable[[T, T], T], parts: list[tuple[T, int, int]]
 
 def _describe_chunk(chunk: Any) -> tuple[bool, float]:
     rows = as_rows(chunk, "The first chunk")
-    return (True, rows.nnz / max(1, rows.shape[0] * rows.shape[1])) if scipy.sparse.issparse(rows) else (False, 1.0)
+    return (True, rows.nnz / max(1, rows.shape[0] * rows.shape[1])) if Form.of(rows).is_sparse else (False, 1.0)
 
 
 class DaskMatrix(Matrix):
@@ -123,7 +133,8 @@ class DaskMatrix(Matrix):
         self._array, self.job, self.checks, self._lazy = X, job, checks, lazy
         self.shape, self.dtype = (int(X.shape[0]), int(X.shape[1])), result_dtype(X.dtype)
         self._bounds = [0, *itertools.accumulate(map(int, X.chunks[0]))]
-        self._seen: tuple[int, int] | None = None
+        self._seen: tuple[int, int] | None = None  # the count of entries and the checksum of the last pass
+        self._gathered: InMemory | None = None
 
     @functools.cached_property
     def _first_chunk(self) -> tuple[bool, float]:
@@ -145,7 +156,39 @@ class DaskMatrix(Matrix):
 
     @property
     def read_cost(self) -> float:  # type: ignore[override]
+        if self._is_worth_gathering():
+            return 0.0
         return _ENTRY_COST + _CHUNK_COST * (len(self._bounds) + 4) / max(1, self.n_entries)
+
+    def _is_worth_gathering(self) -> bool:
+        """Whether the first pass found the array so small that scheduling its chunks takes longer than using them."""
+        import dask.base
+        import dask.threaded
+
+        if self._gathered is not None or self._seen is None:
+            return self._gathered is not None
+        size = self._size()
+        is_here = dask.base.get_scheduler(collections=[self._array]) in (dask.threaded.get, dask.get)
+        return is_here and size < _MOST_GATHERED_BYTES and self.job.fits(8 * size)
+
+    def _size(self) -> int:
+        return self.n_entries * Form(self.shape[1], self.dtype, self.is_sparse).entry_bytes + 8 * self.shape[0]
+
+    def _gather(self) -> InMemory:
+        if self._gathered is None:
+            self.job.hold(self._size(), "Holding the Dask array")
+            name, layer = self._layer(partial(_fetch_chunk, self.is_sparse), _Pass(self, None, {}), ())
+            parts = self._run(name, layer | {name: (tuple, list(layer)[1:])}, name)
+            blocks, counts, checksums = zip(*parts, strict=True)
+            self._compare(sum(counts), sum(checksums))
+            self._gathered = InMemory(checked_block(stack(blocks), self.job, **self.checks), self.job)
+            self.n_passes -= 1
+        return self._gathered
+
+    def _run(self, name: str, layer: dict[Any, Any], key: Any) -> Any:
+        from dask.delayed import Delayed
+
+        return self._compute(Delayed(key, self._graph(name, layer), layer=name))[0]
 
     def _compute(self, *collections: Any) -> tuple[Any, ...]:
         import dask
@@ -212,8 +255,9 @@ class DaskMatrix(Matrix):
         sides: Sequence[np.ndarray] = (),
         **options: Any,
     ) -> T:
-        from dask.delayed import Delayed
-
+        if self._is_worth_gathering():
+            self.n_passes += 1
+            return self._gather().reduce(function, start, combine, sides=sides, **options)
         shared = _Pass(self, function, {**options, "start": start, "combine": combine})
         name, layer = self._layer(partial(_reduce_chunk, self.is_sparse), shared, sides)
         level: list[Any] = [(name, number, 0) for number in range(len(self._bounds) - 1)]
@@ -223,9 +267,12 @@ class DaskMatrix(Matrix):
                 level.append((f"sum-{name}", len(layer)))
                 layer[level[-1]] = (partial(_combine_parts, combine), group)
         self.job.start_pass(self.shape[0])
-        ((total, n_entries, checksum),) = self._compute(Delayed(level[0], self._graph(name, layer), layer=name))
+        total, n_entries, checksum = self._run(name, layer, level[0])
         self.job.advance(self.shape[0])
+        self._compare(n_entries, checksum)
+        return total
+
+    def _compare(self, n_entries: int, checksum: int) -> None:
         if self._seen not in (None, (n_entries, checksum)):
             raise changed("its chunks held other values")
         self._seen = n_entries, checksum
-        return total

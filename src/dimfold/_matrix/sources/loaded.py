@@ -40,7 +40,7 @@ class Loaded(Source):
             if not isinstance(rows, np.ndarray):
                 rows = csr_rows(rows.indptr, read_only(rows.indices), read_only(rows.data), rows.shape[1])
             self._content = Content(read_only(rows) if isinstance(rows, np.ndarray) else rows, columns)
-            self.is_measured = True
+            self.is_measured, self.exact_bytes = True, size_in_bytes(rows) + 8 * rows.shape[0]
         return self._content
 
     def _loaded(self) -> Content:

@@ -23,7 +23,7 @@ class Form(NamedTuple):
 
     @classmethod
     def of(cls, rows: Rows) -> "Form":
-        return cls(int(rows.shape[1]), rows.dtype, scipy.sparse.issparse(rows))
+        return cls(int(rows.shape[1]), rows.dtype, is_sparse(rows))
 
     @property
     def entry_bytes(self) -> int:
@@ -32,6 +32,10 @@ class Form(NamedTuple):
     def empty(self) -> Rows:
         make: Any = scipy.sparse.csr_array if self.is_sparse else np.empty
         return make((0, self.n_columns), dtype=self.dtype)
+
+
+def is_sparse(matrix: Any) -> bool:
+    return scipy.sparse.issparse(matrix)
 
 
 def index_dtype(largest: int) -> np.dtype:
@@ -54,7 +58,11 @@ def count_stored(rows: Rows) -> int:
 
 
 def check_indices(indices: np.ndarray, limit: int) -> None:
-    if len(indices) and (indices.min() < 0 or indices.max() >= limit):
+    if indices.dtype == np.int32 and limit <= 2**31:  # seen as unsigned, a negative index is too large
+        is_sound = indices.view(np.uint32).max(initial=0) < limit
+    else:
+        is_sound = indices.min(initial=0) >= 0 and indices.max(initial=0) < limit
+    if len(indices) and not is_sound:
         raise ValueError(f"it has the index {indices[(indices < 0) | (indices >= limit)][0]}, outside 0 to {limit - 1}")
 
 
@@ -104,7 +112,7 @@ def pieces(rows: Rows, form: Form, n_bytes: int) -> Reader:
     ):
         yield rows
         return
-    sparse = form.is_sparse and scipy.sparse.issparse(rows)
+    sparse = form.is_sparse and is_sparse(rows)
     for first, end in sparse_cuts(rows.indptr, form, n_bytes) if sparse else dense_cuts(rows.shape[0], form, n_bytes):
         yield row_range(rows, first, end)
 
@@ -147,7 +155,7 @@ def as_rows(block: Any, name: str) -> Rows:
     block = unwrap_sparse_frame(block)
     if hasattr(block, "to_scipy_sparse"):  # the package `sparse`
         block = block.to_scipy_sparse()
-    if not scipy.sparse.issparse(block):
+    if not is_sparse(block):
         return dense_numbers(block, name, allow_complex=True)
     indptr, indices, data, (_, n_columns) = sparse_rows(block, name, allow_complex=True)
     if block.format == "coo" and indptr[-1] < block.nnz:  # SciPy has added duplicates, which IncompletePCA must see

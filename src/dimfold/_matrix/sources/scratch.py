@@ -1,5 +1,6 @@
 """Scratch files. They have no name in the temporary folder, so they vanish however the process ends."""
 
+import math
 import mmap
 import tempfile
 from typing import Any
@@ -9,6 +10,19 @@ import numpy as np
 from dimfold._kernels.memory import format_size
 from dimfold._matrix.blocks import Block, SparseBlock
 from dimfold._matrix.mapped import HUGE_PAGE
+
+
+class Buffer:
+    """Memory that is used again for each block. Fresh memory would cost more in page faults than filling it does."""
+
+    def __init__(self) -> None:
+        self._bytes = np.empty(0, np.uint8)
+
+    def array(self, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+        n_bytes = math.prod(shape) * np.dtype(dtype).itemsize
+        if n_bytes > len(self._bytes):
+            self._bytes = np.empty(n_bytes + n_bytes // 16, np.uint8)
+        return self._bytes[:n_bytes].view(dtype).reshape(shape)
 
 
 class Scratch:
@@ -68,6 +82,7 @@ class Spool(Scratch):
 
     def __init__(self) -> None:
         super().__init__()
+        self._image = Buffer()
         self._extents: list[tuple[int, int, tuple[int, ...], list[tuple[int, np.dtype, int]]]] = []
 
     def add(self, block: Block) -> None:
@@ -76,11 +91,16 @@ class Spool(Scratch):
         length = _round_up(starts[-1], HUGE_PAGE)
         if length > 1.15 * starts[-1]:
             length = _round_up(starts[-1], mmap.ALLOCATIONGRANULARITY)
-        image = np.zeros(length, np.uint8)  # written in one call, which lets the page cache use huge pages
+        image = self._image.array((length,), np.uint8)  # one call writes it, so that the page cache uses huge pages
+        image[starts[-2] + arrays[-1].nbytes :] = 0
         for array, start in zip(arrays, starts, strict=False):
             image[start : start + array.nbytes].view(array.dtype).reshape(array.shape)[...] = array
         layout = [(start, array.dtype, array.size) for array, start in zip(arrays, starts, strict=False)]
         self._extents.append((self.append(image), length, block.shape, layout))
+
+    def finish(self) -> "Spool":
+        del self._image
+        return self
 
     def block(self, number: int) -> Block:
         """Its pages are resident from when they are touched until the last view of them is dropped."""

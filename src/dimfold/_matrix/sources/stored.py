@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import scipy.sparse
 
 from dimfold._kernels.job import Job
 from dimfold._kernels.threads import run_parallel
@@ -21,9 +20,12 @@ from dimfold._matrix.sources.rows import (
     csr_rows,
     dense_cuts,
     even_cuts,
+    is_sparse,
+    pieces,
     sparse_cuts,
     usable_dtype,
 )
+from dimfold._matrix.sources.scratch import Buffer
 
 
 def check_shape(shape: Any) -> tuple[int, int]:
@@ -47,9 +49,16 @@ class DenseArrays:
         return self._array[first:end].astype(self.form.dtype, copy=False)
 
     def stream(self, job: Job, n_bytes: int) -> Reader:
-        _require_block(job, self.form.n_columns * self.form.entry_bytes, n_bytes)
-        for first, end in dense_cuts(self.n_rows, self.form, n_bytes):
-            yield self.rows(first, end)
+        row_bytes = self.form.n_columns * self.form.entry_bytes
+        _require_block(job, row_bytes, n_bytes)
+        # HDF5 decompresses whole tiles, so a band of them is read at once if there is room.
+        band_bytes = row_bytes * self._array.chunks[0] if getattr(self._array, "compression", None) else 1
+        extra = job.room(8 * band_bytes) // 8 if band_bytes > n_bytes else 0
+        with job.holding(2 * extra, "Decompressing a band of rows"):
+            at_once = max(n_bytes, extra) if band_bytes > n_bytes else n_bytes - n_bytes % max(1, band_bytes)
+            for first, end in dense_cuts(self.n_rows, self.form, at_once):
+                rows = self.rows(first, end)
+                yield from pieces(rows, self.form, n_bytes) if extra else [rows]
 
 
 class CsrArrays:
@@ -110,6 +119,7 @@ class Stored(Source):
         self._open_arrays, self._open_direct, self.file, self._columns = open_arrays, open_direct, file, columns
         with open_arrays() as arrays:
             self._n_rows, self._form, self._n_entries = arrays.n_rows, arrays.form, arrays.n_entries
+        self.exact_bytes = self._n_entries * self._form.entry_bytes + 8 * self._n_rows
 
     @property
     def n_rows(self) -> int:
@@ -144,25 +154,27 @@ def _fetcher(open_arrays: Opener) -> Iterator[Callable[[int, int], Rows]]:
 class _CopiedOut:
     """An array whose slices are copied out of its memory map, so that their pages can be dropped at once."""
 
-    def __init__(self, array: np.ndarray) -> None:
+    def __init__(self, array: np.ndarray, direct: bool) -> None:
         self._array, self._mapping, self.shape, self.dtype = array, shared_map(array), array.shape, array.dtype
+        self._allocate: Any = Buffer().array if direct else np.empty
 
     def __getitem__(self, rows: slice) -> np.ndarray:
-        part = np.array(self._array[rows], order="C")
+        part = self._allocate(self._array[rows].shape, self.dtype)
+        part[...] = self._array[rows]
         if self._mapping is not None:
             drop_pages(self._mapping, self._array[rows])
         return part
 
 
 def _arrays_of(X: Any) -> list[np.ndarray]:
-    if scipy.sparse.issparse(X) and X.ndim == 2 and X.format in ("csr", "csc"):
+    if is_sparse(X) and X.ndim == 2 and X.format in ("csr", "csc"):
         return [X.indptr, X.indices, X.data]
     return [X] if isinstance(X, np.ndarray) and X.ndim == 2 and not np.ma.isMaskedArray(X) else []
 
 
 @contextlib.contextmanager
-def _open_mapped(X: Any, name: str) -> Iterator[DenseArrays | CsrArrays]:
-    arrays = [_CopiedOut(array) for array in _arrays_of(X)]
+def _open_mapped(X: Any, name: str, direct: bool) -> Iterator[DenseArrays | CsrArrays]:
+    arrays = [_CopiedOut(array, direct) for array in _arrays_of(X)]
     try:
         yield DenseArrays(*arrays) if len(arrays) == 1 else CsrArrays(arrays[0], arrays[1], arrays[2], X.shape)
     except ValueError as error:
@@ -171,7 +183,7 @@ def _open_mapped(X: Any, name: str) -> Iterator[DenseArrays | CsrArrays]:
 
 class _MemoryMap(Stored):
     def __init__(self, X: Any, name: str) -> None:
-        super().__init__(partial(_open_mapped, X, name), partial(_open_mapped, X, name))
+        super().__init__(partial(_open_mapped, X, name, False), partial(_open_mapped, X, name, True))
         self._values = _arrays_of(X)[-1]
 
     def overlaps(self, array: np.ndarray) -> bool:
@@ -186,5 +198,5 @@ def as_source_if_mapped(X: Any, job: Job, name: str) -> Any:
     if job.fits(4 * size):
         job.hold(size, "The mapped input")
         return X
-    by_columns = X.format == "csc" if scipy.sparse.issparse(X) else abs(X.strides[0]) < abs(X.strides[1])
+    by_columns = X.format == "csc" if is_sparse(X) else abs(X.strides[0]) < abs(X.strides[1])
     return Transposed(_MemoryMap(X.T, name)) if by_columns else _MemoryMap(X, name)

@@ -25,10 +25,10 @@ from dimfold._matrix.sources.rows import Reader, Rows, size_in_bytes
 from dimfold._matrix.sources.scratch import Spool
 
 # Nanoseconds a byte: to map it, to copy it from the page cache, to read it from a solid-state disk, to decode it.
-_MAP_COST, _COPY_COST, _DISK_COST, _DECODE_COST = 0.01, 0.08, 1.0, 5.0
+_MAP_COST, _COPY_COST, _DISK_COST, _DECODE_COST = 0.01, 0.1, 1.0, 3.0
 # Writing a spool costs about what this many passes save by mapping it. The file itself is never mapped: another
 # program could shorten it, which would kill this process, or change indices that have been checked.
-_PASSES_BEFORE_COPYING = 6
+_PASSES_BEFORE_COPYING = 8
 
 
 def _lazily(action: Callable[[], object]) -> Share:
@@ -97,7 +97,7 @@ class StreamedMatrix(LocalMatrix):
             if spool is not None:
                 spool.add(block)
             self.job.report(f"reading, {(spool.size if spool else 0) // 10**6:,} MB so far")
-        self._spool = spool
+        self._spool = spool and spool.finish()
 
     def _copy_to_spool(self) -> None:
         """Only to save time, so it is left undone where memory or disk is short."""
@@ -108,7 +108,7 @@ class StreamedMatrix(LocalMatrix):
             if spool is not None:
                 for _, block in self._fetched([(number, 0, 1) for number in range(len(self._bounds) - 1)], math.inf):
                     spool.add(block)
-                self._spool = spool
+                self._spool = spool.finish()
         except OSError:
             if spool is not None:
                 spool.close()
@@ -157,7 +157,8 @@ class StreamedMatrix(LocalMatrix):
                     [_lazily(fetch), *shares] if self.job.n_threads > 1 else [itertools.chain(*shares, _lazily(fetch))]
                 )
                 first += slab.shape[0]
-        self._spool = spool
+        self._spool = spool and spool.finish()
+        self.describe()  # the count of entries may have been a guess
 
     def _rounds(self, n_threads: int, block_entries: float) -> Generator[Sequence[Share], None, None]:
         if self._spool is None and self._is_direct and self._bounds:
@@ -185,11 +186,13 @@ def _resumed(head: list[Rows], rest: Reader) -> Iterator[Rows]:
 def bind(source: Source, job: Job, check: Callable[..., Block], once: bool = False) -> LocalMatrix:
     """``source`` as a matrix of this job, whose blocks are ``check(rows, first_row=...)``.
 
-    ``once`` says that a second pass is unlikely. A source that fits in one buffer is simply read.
+    ``once`` says that a second pass is unlikely. A source that fits in the buffers is simply read.
     """
     if isinstance(source, Loaded):
         return _in_memory(source.content(job).rows, job, check)
-    total_bytes, n_bytes, share = Buffers.of(job)
+    total_bytes, n_bytes, share = Buffers.of(job, source.exact_bytes)
+    if source.exact_bytes < 0.7 * total_bytes and source.direct() is not None and not once:
+        n_bytes = total_bytes
     job.reserved, job.reserved_share = total_bytes, share
     matrix = StreamedMatrix(source, job, n_bytes, check, once)
     with contextlib.ExitStack() as held:
