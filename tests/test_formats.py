@@ -223,6 +223,23 @@ def test_matrix_market_values_that_scipy_would_cut_short(tmp_path, field, value)
         dense(path)
 
 
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("array real symmetric\n3 1\n1\n2\n3\n", "declared symmetric"),
+        ("array real general\n0 2\n1\n", "empty"),
+        ("array real skew-symmetric\n1 1\n1\n2\n3\n", "more numbers"),
+        ("array real symmetric\n2 2\n1\n2\n", "1 numbers short"),
+        ("coordinate real general\n2 2 1\n3 1 1\n", "out of bounds"),
+        ("coordinate pattern general\n2 2 1\n1 1 5\n", "more numbers"),
+    ],
+)
+def test_matrix_market_bodies_that_contradict_the_header(tmp_path, text, message):
+    (path := tmp_path / "a.mtx").write_text(f"%%MatrixMarket matrix {text}")
+    with pytest.raises(ValueError, match=message):
+        dense(path)
+
+
 def test_svmlight_options(tmp_path):
     (path := tmp_path / "a.txt").write_text("1 qid:3 0:1.5 2:2\r\n-1 1:3\r\n", encoding="utf-8-sig")
     with pytest.raises(ValueError, match="zero_based=True"):

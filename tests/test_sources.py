@@ -114,7 +114,7 @@ def test_the_other_methods_take_sources(X, tmp_path, storage):
         lambda A: dimfold.TruncatedSVD(2, tol=1e-9, **budget).fit_transform(A),
         lambda A: dimfold.PCA(2, **budget).partial_fit(A).components_,
         lambda A: dimfold.distortion(A, X[:, :60], n_pairs=50, rng=0, **budget).ratios,
-        lambda A: dimfold.IncompletePCA(1, solver="em", **budget).fit(X).transform(A),
+        lambda A: dimfold.IncompletePCA(1, solver="em", max_iter=500, max_memory="12MB").fit(X[:300]).transform(A),
     ):
         assert_allclose(result(source), result(X), atol=1e-6)
 

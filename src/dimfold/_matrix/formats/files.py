@@ -3,10 +3,13 @@
 import bz2
 import contextlib
 import csv
+import errno
 import gzip
 import importlib
 import lzma
 import os
+import struct
+import tokenize
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -14,18 +17,9 @@ from pathlib import Path
 from typing import IO, Any
 
 _DECOMPRESSORS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ\0": lzma.open}
-# How the readers' libraries report a damaged file. An OSError is one of these only if it has no error number.
-_FAULTS = (
-    ValueError,
-    EOFError,
-    KeyError,
-    OverflowError,
-    OSError,
-    zipfile.BadZipFile,
-    zlib.error,
-    lzma.LZMAError,
-    csv.Error,
-)
+# How the readers' libraries report a damaged file.
+_FAULTS = (ValueError, EOFError, KeyError, OverflowError, OSError, RuntimeError, SyntaxError, tokenize.TokenError)
+_DECODER_FAULTS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, struct.error, csv.Error)
 
 
 class UnreadableFile(ValueError):
@@ -64,9 +58,9 @@ class File:
             yield
         except UnreadableFile:
             raise
-        except _FAULTS as error:
+        except _FAULTS + _DECODER_FAULTS as error:
             self.check()
-            if isinstance(error, OSError) and error.errno:
+            if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):  # the system's own fault
                 raise
             if isinstance(error, UnicodeError):
                 raise self.error("it is not UTF-8 text. Save it again as UTF-8") from None

@@ -34,10 +34,14 @@ def _read_header(stream: IO[bytes]) -> bytes:
 
 
 class _Screened(io.RawIOBase):
-    """The file on its way to SciPy, which would read ``1,5`` and ``1D5`` as 1. It ends at the first such fault."""
+    """The file on its way to SciPy's parser, which it leaves at the first fault.
 
-    def __init__(self, stream: IO[bytes], allowed: bytes) -> None:
-        self._stream, self._allowed = stream, allowed
+    That parser reads ``1,5`` and ``1D5`` as 1, ignores extra numbers on a line, and does not count those of a symmetric
+    array.
+    """
+
+    def __init__(self, stream: IO[bytes], allowed: bytes, n_numbers: int) -> None:
+        self._stream, self._allowed, self._n_left = stream, allowed, n_numbers
         self._pending = io.BytesIO(_read_header(stream))
         self.fault: BaseException | None = None
 
@@ -53,7 +57,14 @@ class _Screened(io.RawIOBase):
             number, line = next(pair for pair in enumerate(self._stream, 1) if self._stream.tell() > position)
             text = line.strip()[:60].decode(errors="replace")
             raise ValueError(f"line {number}, {text!r}, holds more than the numbers that its header declares")
-        return lines if lines.endswith(b"\n") or not lines else lines + b"\n"
+        lines += b"\n" * (not lines.endswith(b"\n") and bool(lines))
+        is_space = np.frombuffer(lines, np.uint8) <= ord(" ")
+        self._n_left -= int(np.count_nonzero(is_space[1:] > is_space[:-1]))
+        if self._n_left < 0:
+            raise ValueError("it holds more numbers than its header declares")
+        if self._n_left and not lines:
+            raise EOFError(f"it ends {self._n_left:,} numbers short of what its header declares")
+        return lines
 
     def readinto(self, buffer: Any) -> int:
         if not (count := self._pending.readinto(buffer)) and self.fault is None:
@@ -70,11 +81,13 @@ def _parser_threads() -> threadpoolctl.ThreadpoolController:
     return threadpoolctl.ThreadpoolController().select(user_api="scipy")
 
 
-def _load(file: File, allowed: bytes, transposed: bool, columns: np.ndarray | None, job: Job) -> Content:
+def _load(
+    file: File, allowed: bytes, n_numbers: int, transposed: bool, columns: np.ndarray | None, job: Job
+) -> Content:
     import scipy.io
 
     with file.open_plain() as stream, _parser_threads().limit(limits=job.threads_for(file.size / 20)):
-        screened = _Screened(stream, allowed)
+        screened = _Screened(stream, allowed, n_numbers)
         try:
             matrix: Any = scipy.io.mmread(io.BufferedReader(screened, _CHUNK_BYTES), spmatrix=False)
         finally:
@@ -92,14 +105,24 @@ def open_market(file: File, transposed: bool = False, columns: np.ndarray | None
     shape = (n_columns, n_rows) if transposed else (n_rows, n_columns)
     if columns is not None and len(columns) != shape[1]:
         raise file.error(f"it has {shape[1]} features, but the list beside it names {len(columns)}")
-    value_bytes = 16 if field == "complex" else 8
+    if symmetry != "general" and n_rows != n_columns:
+        raise file.error(f"it is declared {symmetry}, but is {n_rows} x {n_columns}")
+    if not n_rows * n_columns:
+        raise file.error(f"it is empty, with {n_rows} rows and {n_columns} columns")
+    per_value = {"pattern": 0, "complex": 2}.get(field, 1)
+    value_bytes = 8 * max(1, per_value)
     if layout == "array":
         peak = 2 * n_rows * n_columns * value_bytes
+        triangle = n_rows * (n_rows + (-1 if symmetry == "skew-symmetric" else 1)) // 2
+        n_numbers = (n_rows * n_columns if symmetry == "general" else triangle) * per_value
     else:  # as coordinates and as rows, and for a symmetric file with its mirror image
         index_bytes = 4 if max(*shape, 2 * n_entries) < 2**31 else 8
         peak = n_entries * (3 * index_bytes + 3 * value_bytes) * (1 if symmetry == "general" else 3) + 16 * shape[0]
+        n_numbers = n_entries * (2 + per_value)
     allowed = _OF_INTEGERS if field.endswith("integer") else _OF_REALS
-    return Loaded(file, partial(_load, file, allowed, transposed, columns), peak + min(file.size, 8_000_000), shape)
+    return Loaded(
+        file, partial(_load, file, allowed, n_numbers, transposed, columns), peak + min(file.size, 8_000_000), shape
+    )
 
 
 def _member(folder: Path, *endings: str) -> File | None:
