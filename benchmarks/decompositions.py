@@ -104,8 +104,8 @@ def sklearn_truncated_svd(k: int, algorithm: str = "randomized") -> Contender:
 
 
 def scipy_svds(k: int, solver: str, which: str = "largest") -> Contender:
-    # PROPACK gives up once its basis holds maxiter vectors. Its default, 10 k, is too few where k is small.
-    maxiter = max(400, 10 * k) if solver == "propack" else None
+    # PROPACK gives up once its basis holds maxiter vectors. Its default, 10 k, is too few for a flat spectrum.
+    maxiter = max(400, 20 * k) if solver == "propack" else None
     end = {"largest": "LM", "smallest": "SM"}[which]
     return lambda A: lambda: svds(A, k, which=end, solver=solver, tol=SVDS_TOL, maxiter=maxiter, rng=0)
 

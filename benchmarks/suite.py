@@ -17,7 +17,6 @@ CALLS = [name for name in CASES if name not in SCRIPTS]
 class _Benchmark:
     param_names: ClassVar = ["case"]
     timeout = 600
-    rounds = 1
     repeat = (3, 10, 3.0)  # at least 3 samples, then up to 10 within 3 seconds
 
 
