@@ -56,6 +56,17 @@ def test_a_triplet_is_a_fixed_point_with_the_counts_asked_for(seed, shape, stand
         assert np.abs(image[~support]).max(initial=0) <= np.abs(image[support]).min() + 1e-5 * s
 
 
+@pytest.mark.parametrize("counts", [(10, 6), (6, 10)])
+def test_centring_and_scaling_hold_where_only_some_rows_are_read(counts):
+    rng = np.random.default_rng(0)
+    X = (rng.random((1500, 400)) < 0.3) * rng.exponential(size=(1500, 400)) * np.arange(1, 401)
+    A = (X - X.mean(axis=0)) / X.std(axis=0, ddof=1)
+    found = sparse_svd(csr_array(X), 2, nonzeros=counts, center=True, scale=True)
+    for part, wanted in zip(found, sparse_svd(A, 2, nonzeros=counts), strict=True):
+        assert_allclose(part, wanted, atol=1e-6)
+    assert_allclose(found.u[:, 0] @ A @ found.vt[0], found.s[0], rtol=1e-9)
+
+
 def test_later_triplets_come_from_the_deflated_matrix():
     rng = np.random.default_rng(0)
     A = rng.standard_normal((12, 3)) * [5, 2, 1] @ rng.standard_normal((3, 10))

@@ -1,20 +1,16 @@
 """``sparse_svd``."""
 
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-import scipy.sparse
 
 from dimfold._arguments import check_integer, make_generator
 from dimfold._kernels.job import Job
 from dimfold._loadings.rectangular import Remainder, sparse_triplets
 from dimfold._loadings.search import DEFAULT_MAX_ITER, warn_if_stopped
-from dimfold._loadings.selection import RowSkipping, submatrix
+from dimfold._loadings.selection import Standardised
 from dimfold._loadings.vectors import TOLERANCE
-from dimfold._matrix.blocks import DENSE_BLOCK_ENTRIES, Block, SparseBlock
 from dimfold._matrix.inputs import as_matrix
-from dimfold._matrix.seam import Matrix
 from dimfold._matrix.statistics import column_moments
 from dimfold._operators.base import Adjoint
 from dimfold._operators.standardised import Standardisation, resolve_center_and_scale
@@ -31,34 +27,10 @@ class SparseSVD(NamedTuple):
     vt: np.ndarray
 
 
-def _row_squares(weights: np.ndarray, center: np.ndarray, out: np.ndarray, block: Block, _: int) -> None:
-    """Squared norms of the rows of ``block * weights - center``, less that of ``center``."""
-    if isinstance(block, SparseBlock):
-        indptr, indices, data, shape = block.trimmed()
-        values = data * weights.take(indices)
-        out[:, 0] = scipy.sparse.csr_array((values * (values - 2 * center.take(indices)), indices, indptr), shape).sum(
-            1
-        )
-    else:
-        values = block * weights
-        out[:, 0] = np.vecdot(values, values - 2 * center)
-
-
-def _remainder(matrix: Matrix, standardisation: Standardisation, transposed: bool) -> Remainder:
-    n, stored, operator = matrix.shape[1], standardisation.stored(matrix), RowSkipping(matrix, standardisation)
-    weights = np.ones(n) if standardisation.weights is None else standardisation.weights
-    center = np.zeros(n) if standardisation.center is None else standardisation.center * weights
-    row_squares = stored.map(
-        partial(_row_squares, weights, center), 1, np.float64, cost=4, max_entries=DENSE_BLOCK_ENTRIES
-    )
-    squares = (row_squares[:, 0] + center @ center, standardisation.column_norms**2)
-
-    def entries(rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-        return submatrix(stored, rows, columns) * weights[columns] - center[columns]
-
+def _remainder(A: Standardised, transposed: bool) -> Remainder:
     if transposed:
-        return Remainder(Adjoint(operator), lambda rows, columns: entries(columns, rows).T, squares[::-1])
-    return Remainder(operator, entries, squares)
+        return Remainder(Adjoint(A), lambda rows, columns: A.entries(columns, rows).T, A.squared_norms()[::-1])
+    return Remainder(A, A.entries, A.squared_norms())
 
 
 def _check_counts(nonzeros: Any, shape: tuple[int, int]) -> tuple[int, int]:
@@ -109,7 +81,7 @@ def sparse_svd(
         else:
             job.hold(40 * sum(shape), f"A search in a matrix of shape {shape}")
             standardisation, transposed = Standardisation.of(moments, shape[0], center, scale), counts[0] < counts[1]
-            remainder = _remainder(matrix, standardisation, transposed)
+            remainder = _remainder(Standardised(matrix, standardisation), transposed)
             triplets = sparse_triplets(remainder, k, (max(counts), min(counts)), max_iter, make_generator(rng))
             longer, values, shorter, n_iters = zip(*sorted(triplets, key=lambda triplet: -triplet.value), strict=True)
             u, v = map(np.column_stack, (shorter, longer) if transposed else (longer, shorter))

@@ -14,7 +14,6 @@ from dimfold._loadings.vectors import (
     TOLERANCE,
     distances,
     dots,
-    embedded,
     first_best,
     normalised,
     reciprocals,
@@ -64,26 +63,23 @@ def iterate(C: Covariance, starts: np.ndarray, count: int, max_iter: int, *, ray
         n_iter += 1
         old, directions = X[active], products[active]
         if rayleigh:
-            stepped = _improved_on_supports(C, old, directions, count)
-            stepped_products = C.times(stepped)
-            # The step heads for the nearest eigenvector, which may be a lower one.
-            rises = dots(stepped, stepped_products) >= values[active] * (1 - 1e-14)
-            directions[rises] = stepped_products[rises]
+            directions = C.times(_improved_on_supports(C, old, directions, count))
         new = truncated(directions, count)
         new_products = C.times(new)
         gains = dots(new, new_products) - values[active]
-        accepted = gains >= -1e-14 * values[active]
+        rounding = 1e-14 * values[active]
+        accepted = gains >= -rounding  # only an indefinite C can make a step lose
         moved = active[accepted]
         X[moved], products[moved] = new[accepted], new_products[accepted]
         values[moved] += gains[accepted]
-        unsettled = (gains > 0) & (distances(old, new) > TOLERANCE)
+        unsettled = (gains > rounding) & (distances(old, new) > TOLERANCE)
         active = active[unsettled & contenders(values[active], gains, values.max(), n_iter)]
     best = first_best(values)
     return Component(X[best], products[best], values[best], max(n_iter, 1))
 
 
 def _neighbours(C: Covariance, found: Component, count: int) -> np.ndarray:
-    """Starts that may beat a fixed point: the top eigenvector on its support, and the best swaps of one feature.
+    """Starts that may beat a fixed point: the best swaps of one feature.
 
     A power step cannot see that a weakly correlated feature would add much variance of its own.
     """
@@ -96,14 +92,14 @@ def _neighbours(C: Covariance, found: Component, count: int) -> np.ndarray:
     half_gaps = (rest - C.diagonal) / 2
     values = np.maximum(rest - half_gaps + np.sqrt(half_gaps**2 + couplings**2), 0)
     values[:, support] = 0
-    dropped, added = np.divmod(strongest(values.ravel(), N_STARTS - 1), len(C))
+    dropped, added = np.divmod(strongest(values.ravel(), N_STARTS), len(C))
     angles = np.arctan2(couplings[dropped, added], half_gaps[dropped, added]) / 2
     swaps = np.arange(len(dropped))
     starts = np.tile(found.vector, (len(swaps), 1))
     starts[swaps, support[dropped]] = 0
     starts *= np.cos(angles)[:, None] * np.sqrt(inverse_rest[dropped])
     starts[swaps, added] += np.sin(angles)
-    return np.vstack([starts, embedded(leading_eigenvectors(rows[:, support]), support, len(C))])
+    return starts
 
 
 def _choose_starts(C: Covariance, hints: np.ndarray, count: int) -> np.ndarray:

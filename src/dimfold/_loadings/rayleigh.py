@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from dimfold._loadings.vectors import dots, normalised, reciprocals
+from dimfold._loadings.vectors import TIE, dots, normalised, reciprocals
 
 # On a larger support, a few products cost less than a dense solve.
 LARGEST_SOLVE = 64
@@ -15,19 +15,25 @@ def rayleigh_step(blocks: np.ndarray, X: np.ndarray) -> np.ndarray:
     """``(K - mu I)^-1 x`` with ``mu = x'Kx``, normalised, for each symmetric block K and its unit vector x.
 
     That matrix turns singular as x converges. Bordered by x it does not, and gives a step d with the same ``x + d``.
+    The step heads for the eigenvector nearest mu. Where it gains nothing, the leading one takes its place, so the value
+    never falls and no lower eigenvector is a fixed point.
     """
     n_vectors, size = X.shape
     products = (blocks @ X[:, :, None])[:, :, 0]
-    scales = reciprocals(dots(X, products))[:, None]
+    values = dots(X, products)
+    scales = reciprocals(values)[:, None]
     system = np.zeros((n_vectors, size + 1, size + 1))
     system[:, :size, :size] = blocks * scales[:, :, None] - np.eye(size)
     system[:, size, :size] = system[:, :size, size] = X
     residuals = np.zeros((n_vectors, size + 1, 1))
     residuals[:, :size, 0] = X - products * scales
     try:
-        return normalised(X + np.linalg.solve(system, residuals)[:, :size, 0])
+        stepped = normalised(X + np.linalg.solve(system, residuals)[:, :size, 0])
     except np.linalg.LinAlgError:  # mu is a repeated eigenvalue
         return leading_eigenvectors(blocks)
+    if (stalled := dots(stepped, (blocks @ stepped[:, :, None])[:, :, 0]) <= values * (1 + TIE)).any():
+        stepped[stalled] = leading_eigenvectors(blocks[stalled])
+    return stepped
 
 
 def leading_eigenvectors(blocks: np.ndarray) -> np.ndarray:

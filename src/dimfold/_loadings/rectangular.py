@@ -11,7 +11,7 @@ import numpy as np
 
 from dimfold._loadings.grqi import N_STARTS, contenders
 from dimfold._loadings.hints import rough_eigenpairs
-from dimfold._loadings.rayleigh import KRYLOV_STEPS, LARGEST_SOLVE, krylov_step, leading_eigenvectors, rayleigh_step
+from dimfold._loadings.rayleigh import KRYLOV_STEPS, LARGEST_SOLVE, krylov_step, rayleigh_step
 from dimfold._loadings.vectors import (
     TIE,
     TOLERANCE,
@@ -92,15 +92,8 @@ def _improved_on_supports(A: Remainder, U: np.ndarray, V: np.ndarray, counts: tu
         return krylov_step(times, V, times(V))
     starts, supports = np.arange(len(V))[:, None], strongest(V, counts[1])
     blocks = A.blocks(strongest(U, counts[0]), supports)
-    grams = blocks.mT @ blocks
-    old = V[starts, supports]
-    stepped = rayleigh_step(grams, old)
-    # The step heads for the nearest singular vector. Where it gains nothing, that may not be the leading one.
-    before, after = (dots(x, (grams @ x[:, :, None])[:, :, 0]) for x in (old, stepped))
-    stalled = after <= before * (1 + TIE)
-    stepped[stalled] = leading_eigenvectors(grams[stalled])
     result = np.zeros(V.shape)
-    result[starts, supports] = stepped
+    result[starts, supports] = rayleigh_step(blocks.mT @ blocks, V[starts, supports])
     return result
 
 

@@ -16,7 +16,7 @@ from dimfold._loadings.inputs import Input
 from dimfold._loadings.joint import count_rotations, maximise_adjusted
 from dimfold._loadings.sequential import Solution, one_by_one
 from dimfold._loadings.variance import adjusted_variances, projected_variances
-from dimfold._loadings.vectors import TIE, TOLERANCE, embedded, strongest
+from dimfold._loadings.vectors import TIE, TOLERANCE, dots, embedded, strongest
 from dimfold._spectral.functions import convergence_error, make_goal
 
 DEFAULT_MAX_ITER = 2000
@@ -83,7 +83,8 @@ def find_loadings(whole: Input, counts: np.ndarray, solver: str, max_iter: int, 
             raise convergence_error(goal, components)
         if counts.min() < n:  # only rounding gives weight to a constant feature
             components = components * (whole.diagonal > 0)
-        return Loadings.measured(whole, np.arange(n), components, 0)
+        if np.allclose(dots(components, components), 1):  # unless the component is past the rank
+            return Loadings.measured(whole, np.arange(n), components, 0)
 
     _, hints = rough_eigenpairs(whole.times_columns, n, k, job, rng)
     job.hold(hints.nbytes + 128 * n, f"Searching {n:,} features")

@@ -9,7 +9,8 @@ import scipy.sparse
 from dimfold._matrix.blocks import DENSE_BLOCK_ENTRIES, Block, SparseBlock
 from dimfold._matrix.prepared import Prepared
 from dimfold._matrix.seam import InMemory, Matrix
-from dimfold._operators.base import Wrapper
+from dimfold._operators.base import Centred, Operator, Weighted, Wrapper
+from dimfold._operators.matrix import MatrixOperator
 from dimfold._operators.standardised import Standardisation
 
 
@@ -42,7 +43,7 @@ def _collected(matrix: Matrix, rows: np.ndarray | None, columns: np.ndarray | No
     """A SciPy or NumPy array of the sorted ``rows`` and ``columns``. It briefly takes twice its size."""
     # A block's rows are copied before its columns are chosen, so where many are wanted it must be small.
     max_entries = DENSE_BLOCK_ENTRIES if rows is not None and len(rows) * 50 > matrix.shape[0] else None
-    kept = matrix.reduce(partial(_keep_rows, rows, columns), list, cost=0.1, max_entries=max_entries)
+    kept: list[Any] = matrix.reduce(partial(_keep_rows, rows, columns), list, cost=0.1, max_entries=max_entries)
     parts = [part for _, part in sorted(kept, key=lambda pair: pair[0])]
     return scipy.sparse.vstack(parts, format="csr") if matrix.is_sparse else np.vstack(parts)
 
@@ -63,12 +64,28 @@ def submatrix(matrix: Matrix, rows: np.ndarray, columns: np.ndarray) -> np.ndarr
     return (X.toarray() if matrix.is_sparse else X).astype(np.float64, copy=False)
 
 
-class RowSkipping(Wrapper):
-    """A standardised matrix whose ``adjoint`` touches only the rows where its vectors are not zero."""
+def _row_squares(weights: np.ndarray, center: np.ndarray, out: np.ndarray, block: Block, _: int) -> None:
+    """Squared norms of the rows of ``block * weights - center``, less that of ``center``."""
+    if isinstance(block, SparseBlock):
+        indptr, indices, data, shape = block.trimmed()
+        values = data * weights.take(indices)
+        out[:, 0] = scipy.sparse.csr_array((values * (values - 2 * center.take(indices)), indices, indptr), shape).sum(
+            1
+        )
+    else:
+        values = block * weights
+        out[:, 0] = np.vecdot(values, values - 2 * center)
+
+
+class Standardised(Wrapper):
+    """A standardised matrix for sparse vectors: it gives blocks of entries, and ``adjoint`` skips unused rows."""
 
     def __init__(self, matrix: Matrix, standardisation: Standardisation) -> None:
         super().__init__(standardisation.operator(matrix))
-        self._matrix, self._standardisation = matrix, standardisation
+        n, self._stored = matrix.shape[1], standardisation.stored(matrix)
+        self._weights = np.ones(n) if standardisation.weights is None else standardisation.weights
+        self._center = np.zeros(n) if standardisation.center is None else standardisation.center
+        self._standardisation = standardisation
 
     def apply(self, V: np.ndarray) -> np.ndarray:
         return self.inner.apply(V)
@@ -78,7 +95,20 @@ class RowSkipping(Wrapper):
 
     def adjoint(self, U: np.ndarray) -> np.ndarray:
         rows = np.flatnonzero(U.any(axis=1))
-        share, size = len(rows) / len(U), copy_size(self._matrix)
-        if 0 < share < 0.1 and size > 2_000_000 and self.job.fits(8 * share * size):
-            return self._standardisation.operator(in_memory(self._matrix, rows)).adjoint(U[rows])
-        return self.inner.adjoint(U)
+        share, size = len(rows) / len(U), copy_size(self._stored)
+        if not (0 < share < 0.1 and size > 2_000_000 and self.job.fits(8 * share * size)):
+            return self.inner.adjoint(U)
+        part: Operator = MatrixOperator(in_memory(self._stored, rows))
+        part = part if self._standardisation.center is None else Centred(part, self._center)
+        part = part if self._standardisation.weights is None else Weighted(part, self._weights)
+        return part.adjoint(U[rows])
+
+    def entries(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        return (submatrix(self._stored, rows, columns) - self._center[columns]) * self._weights[columns]
+
+    def squared_norms(self) -> tuple[np.ndarray, np.ndarray]:
+        """Of the rows, and of the columns."""
+        center = self._center * self._weights
+        function = partial(_row_squares, self._weights, center)
+        squares = self._stored.map(function, 1, np.float64, cost=4, max_entries=DENSE_BLOCK_ENTRIES)
+        return squares[:, 0] + center @ center, self._standardisation.column_norms**2

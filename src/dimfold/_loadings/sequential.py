@@ -71,7 +71,7 @@ def _shrinking(C: Covariance, hints: np.ndarray, count: int, max_iter: int) -> _
         y = _shrunk(product / np.sqrt(value), count)
         x, old = normalised(y), x
         product = C.times(x[None])[0]
-        value, change, moves, n_iter = dots(x, product), distances(x, old), (moves[1], x - old), n_iter + 1
+        value, change, moves, n_iter = dots(x, product), float(distances(x, old)), (moves[1], x - old), n_iter + 1
     strength = np.sqrt(dots(y, y) / value) if value > 0 else 1  # A - u y' is A (I - strength x x')
     found = Component(x, product, value, n_iter)
     return _Step(found, entry_threshold(product, count + 1), C.damped(x, product, strength), strength * x)
