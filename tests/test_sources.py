@@ -272,6 +272,12 @@ def test_a_stream_that_changes_is_an_error(X, change):
         pca.transform(source)
 
 
+def test_an_iterator_that_is_not_fresh_loses_no_rows_unnoticed(X):
+    blocks = (X[first : first + 500] for first in range(0, 6000, 500))
+    with pytest.raises(ValueError, match="fresh iterator"):
+        dimfold.RandomProjection(4).fit(source := dimfold.from_blocks(lambda: blocks)).transform(source)
+
+
 def test_a_stream_may_be_cut_differently_each_time(X):
     heights = iter([100, 777])
     source = dimfold.from_blocks(lambda: (X[i : i + n] for n in [next(heights)] for i in range(0, 6000, n)))

@@ -17,7 +17,7 @@ BATCH_ROWS = 200
 
 DECOMPOSE_AND_PROJECT = """
 source = dimfold.open_matrix(data)
-options = {"max_memory": "150MB", "progress": True}
+options = {"max_memory": "120MB", "progress": True}
 with tempfile.TemporaryFile() as file:
     out = np.memmap(file, np.float64, "w+", shape=(source.shape[0], 50))
     dimfold.PCA(50, **options).fit_transform(source, out=out)

@@ -46,6 +46,8 @@ class Matrix(abc.ABC):
     """Stored entries. A source may estimate it."""
     read_cost: float = 0.0
     """Nanoseconds per entry that each pass spends on fetching rows. Slow sources want fewer and wider passes."""
+    sum_cost: float = 0.0
+    """Nanoseconds for each byte of a total of ``reduce``, where every chunk makes one and sends it on."""
     n_passes: int = 0
 
     @abc.abstractmethod

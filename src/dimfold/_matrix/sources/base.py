@@ -174,9 +174,9 @@ class _Mapped(Source):
 
     @property
     def form(self) -> Form:
-        if self._foreign.form is None and self.n_rows:
-            with Job() as job, contextlib.closing(self._results(job, 1_000_000)) as results:
-                next(results)
+        if self._foreign.form is None:
+            with Job() as job, contextlib.closing(self._results(job, _SMALL_BYTES)) as results:
+                next(results, None)
         return self._foreign.form or self._parent.form
 
     @property

@@ -12,9 +12,11 @@ from dimfold._kernels.job import Job
 from dimfold._matrix.checks import check_structure
 from dimfold._matrix.inputs import column_names
 from dimfold._matrix.sources.base import Source
-from dimfold._matrix.sources.foreign import ForeignBlocks
+from dimfold._matrix.sources.foreign import ForeignBlocks, changed, checksums
 from dimfold._matrix.sources.reorder import Transposed
-from dimfold._matrix.sources.rows import Form, Reader, count_stored
+from dimfold._matrix.sources.rows import Form, Reader, Rows, copy_as, count_stored, pieces, row_range
+
+_OPENING_BYTES = 100_000
 
 
 class _FromBlocks(Source):
@@ -24,6 +26,7 @@ class _FromBlocks(Source):
         self._make_blocks, self._foreign = make_blocks, ForeignBlocks()
         self._counts = (0, 0)
         self._columns: np.ndarray | None = None
+        self._opening: Rows = None
         self.is_measured = False
 
     def _measured(self) -> "_FromBlocks":
@@ -42,18 +45,30 @@ class _FromBlocks(Source):
 
     @property
     def form(self) -> Form:
-        if (form := self._foreign.form or self._measured()._foreign.form) is None:
+        if self._foreign.form is None and not self.is_measured:
+            with contextlib.closing(self._conformed(_OPENING_BYTES)) as blocks:
+                next(blocks, None)
+        if self._foreign.form is None:
             raise ValueError("make_blocks() gave no rows. It must return a fresh iterator each time it is called.")
-        return form
+        return self._foreign.form
 
     @property
     def columns(self) -> np.ndarray | None:
-        return self._measured()._columns
+        return self._columns if self.form else None
+
+    def _compare_opening(self, rows: Rows) -> None:
+        """A look at the first block leaves no checksum, yet it would use up rows of an iterator that is not fresh."""
+        if self._opening is None:
+            self._opening = copy_as(next(pieces(rows, self.form, _OPENING_BYTES)), self.form)
+        count = min(rows.shape[0], self._opening.shape[0])
+        if checksums(row_range(rows, 0, count)) != checksums(row_range(self._opening, 0, count)):
+            raise changed("it begins with other rows")
 
     def _conformed(self, n_bytes: int) -> Reader:
         blocks = self._make_blocks()
         if hasattr(blocks, "shape") or not isinstance(blocks, Iterable):
             raise TypeError(f"make_blocks() must return an iterator of row blocks, not {type(blocks).__name__}.")
+        is_first = True
         for number, block in enumerate(blocks):
             names = column_names(block)
             if self._foreign.form is None:
@@ -61,7 +76,11 @@ class _FromBlocks(Source):
             elif names is not None and self._columns is not None and not np.array_equal(names, self._columns):
                 raise ValueError(f"Block {number} names its columns unlike the first. Give all of them the same order.")
             if not (isinstance(block, list | tuple) and not block):  # as a database cursor ends
-                yield from self._foreign.conform(block, f"Block {number}", n_bytes)
+                for rows in self._foreign.conform(block, f"Block {number}", n_bytes):
+                    if is_first:
+                        self._compare_opening(rows)
+                    is_first = False
+                    yield rows
 
     def stream(self, job: Job, n_bytes: int) -> Reader:
         n_rows = n_entries = 0

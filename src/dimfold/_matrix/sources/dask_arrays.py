@@ -26,8 +26,10 @@ T = TypeVar("T")
 
 _FAN_IN = 4
 _MOST_GATHERED_BYTES = 32_000_000
-# Nanoseconds: to check an entry of a chunk again, and to schedule a chunk's tasks and move its sum.
-_ENTRY_COST, _CHUNK_COST = 1.0, 5_000_000
+# Nanoseconds to check an entry again; then, in this process and on a cluster, for a chunk's tasks and a byte of its sum.
+_ENTRY_COST = 0.7
+_CHUNK_COSTS = {True: 1_000_000, False: 8_000_000}
+_SUM_COSTS = {True: 2.0, False: 5.0}
 
 
 def is_dask(X: Any) -> bool:
@@ -158,18 +160,25 @@ class DaskMatrix(Matrix):
     def read_cost(self) -> float:  # type: ignore[override]
         if self._is_worth_gathering():
             return 0.0
-        return _ENTRY_COST + _CHUNK_COST * (len(self._bounds) + 4) / max(1, self.n_entries)
+        return _ENTRY_COST + _CHUNK_COSTS[self._runs_here] * (len(self._bounds) + 4) / max(1, self.n_entries)
 
-    def _is_worth_gathering(self) -> bool:
-        """Whether the first pass found the array so small that scheduling its chunks takes longer than using them."""
+    @property
+    def sum_cost(self) -> float:  # type: ignore[override]
+        return 0.0 if self._is_worth_gathering() else _SUM_COSTS[self._runs_here] * (len(self._bounds) - 1)
+
+    @functools.cached_property
+    def _runs_here(self) -> bool:
         import dask.base
         import dask.threaded
 
+        return dask.base.get_scheduler(collections=[self._array]) in (dask.threaded.get, dask.get)
+
+    def _is_worth_gathering(self) -> bool:
+        """Whether the first pass found the array so small that scheduling its chunks takes longer than using them."""
         if self._gathered is not None or self._seen is None:
             return self._gathered is not None
         size = self._size()
-        is_here = dask.base.get_scheduler(collections=[self._array]) in (dask.threaded.get, dask.get)
-        return is_here and size < _MOST_GATHERED_BYTES and self.job.fits(8 * size)
+        return self._runs_here and size < _MOST_GATHERED_BYTES and self.job.fits(8 * size)
 
     def _size(self) -> int:
         return self.n_entries * Form(self.shape[1], self.dtype, self.is_sparse).entry_bytes + 8 * self.shape[0]

@@ -1,7 +1,7 @@
 """Blocks that a caller's code makes: brought to one form, copied, and compared with what it gave before."""
 
 import zlib
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,12 @@ def changed(what: str) -> ValueError:
         f"The source changed between passes: {what}. It must give the same rows, in the same order, each time it is "
         "read, so return a fresh iterator and give a query an ORDER BY. For new data, make a new source."
     )
+
+
+def checksums(rows: Rows, so_far: Sequence[int] = (0, 0, 0)) -> list[int]:
+    """One for each array, so that they do not depend on where blocks are cut."""
+    arrays = [rows] if isinstance(rows, np.ndarray) else [rows.data, rows.indices, np.diff(rows.indptr)]
+    return [zlib.crc32(np.ascontiguousarray(array).data, start) for array, start in zip(arrays, so_far, strict=False)]
 
 
 class ForeignBlocks:
@@ -43,8 +49,7 @@ class ForeignBlocks:
         """Pass ``blocks`` on, then compare them with the last read under this ``key``, wherever that was cut."""
         sums = [0, 0, 0]
         for rows in merged(blocks, n_bytes):
-            arrays = [rows] if isinstance(rows, np.ndarray) else [rows.data, rows.indices, np.diff(rows.indptr)]
-            sums = [zlib.crc32(array.data, start) for array, start in zip(arrays, sums, strict=False)]
+            sums = checksums(rows, sums)
             yield rows
         if self._checksums.setdefault(key, sums) != sums:
             raise changed("it gave other values")
