@@ -1,4 +1,5 @@
 import pickle
+import re
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -313,6 +314,17 @@ def test_a_file_is_streamed_within_max_memory(solver, tmp_path):
     assert_allclose(fitted.predict_entries(source, [11_999, 3], 5), expected.predict_entries(X, [11_999, 3], 5), 1e-4)
 
 
+@pytest.mark.parametrize("solver", [*SOLVERS, "auto"])
+@pytest.mark.parametrize("shape", [(3000, 100), (60, 5000)])
+def test_the_memory_that_a_refusal_names_is_enough(solver, shape):
+    X = planted(*shape, [2, 1], 0.3, 0.6)[1]
+    expected = IncompletePCA(4, solver=solver).fit(X).score(X)
+    with pytest.raises(MemoryError, match="max_memory of at least") as refusal:
+        IncompletePCA(4, solver=solver, max_memory="20kB").fit(X)
+    enough = re.search(r"at least (\S+B)", str(refusal.value))[1]
+    assert_allclose(IncompletePCA(4, solver=solver, max_memory=enough).fit(X).score(X), expected, rtol=2e-3)
+
+
 @each_solver
 def test_threads_agree_and_reruns_give_the_same_bits(solver):
     X = stored(planted(3000, 300, [2, 1.4, 1], 0.3, 0.3)[1])
@@ -469,8 +481,6 @@ def test_other_refusals(X, model):
         IncompletePCA().fit(dask.array.from_array(X))
     with pytest.raises(MemoryError, match="max_memory of at least"):
         IncompletePCA(1).fit(scipy.sparse.csr_array(([1.0], [5], [0, 1, 1]), shape=(2, 2**40)))
-    with pytest.raises(MemoryError, match="max_memory of at least"):
-        IncompletePCA(max_memory="10kB").fit(X)
     with pytest.raises(ValueError, match="columns must lie between 0 and 39, but it holds 40"):
         model.predict_entries(X, [0], [40])
     with pytest.raises(TypeError, match="rows must hold integer positions"):

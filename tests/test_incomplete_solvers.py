@@ -26,7 +26,7 @@ def problem(job, name, k=3, share=0.7, shape=(37, 21)):
     rng = np.random.default_rng(0)
     X = rng.standard_normal((shape[0], 3)) * [3, 2, 1.3] @ rng.standard_normal((3, shape[1]))
     X = np.where(rng.random(shape) < share, X + rng.normal(rng.standard_normal(shape[1]), 0.5, shape), np.nan)
-    observations = centred(as_observed(X, job, 1))
+    observations = centred(as_observed(X, job, 1), lambda _: 0)
     prior = Prior(name, observations, 0.2 * (name == "ridge"))
     noise, penalties = 0.01, np.r_[0, np.full(k, prior.penalty)]
     weights = Weights(

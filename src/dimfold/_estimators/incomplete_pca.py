@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -116,7 +117,7 @@ class IncompletePCA(LinearEstimator):
         rng = make_generator(self.random_state)
 
         matrix.job.use_blas()
-        observations = centred(matrix)
+        observations = centred(matrix, partial(fit.least_memory, self.solver, k, matrix.shape[0]))
         unit = observations.frame.unit
         if penalty is None and self.prior == "ridge":
             penalty = math.sqrt(k * observations.variance) / unit
@@ -192,11 +193,13 @@ class IncompletePCA(LinearEstimator):
     def score(self, X: Any, y: Any = None) -> float:
         """Minus the RMSE on a fixed fifth of the observed entries, which are hidden and predicted from the rest.
 
-        Pass rows that ``fit`` has not seen, as cross-validation does. ``y`` is ignored.
+        Pass rows that ``fit`` has not seen, as cross-validation does. Models that differ only in switched-off
+        components would tie, so having any costs 0.1%, and a search finds the rank. ``y`` is ignored.
         """
         self._check_fitted()
         with self._job() as job:
-            return -self._predictor().held_out_error(self._read_like_fitted(X, job))
+            error = self._predictor().held_out_error(self._read_like_fitted(X, job))
+        return -error * (1 if self.singular_values_.all() else 1.001)
 
 
 def _positions(name: str, values: Any, length: int) -> np.ndarray:

@@ -1,11 +1,12 @@
 """The observations as the solvers see them: sparse, less their column's mean, at most 1 in size, in no empty column."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from dimfold._incomplete.observed import BLOCK_ENTRIES, flattened
+from dimfold._incomplete.observed import block_options, flattened
 from dimfold._kernels import simd
 from dimfold._kernels.jit import kernel, read_only
 from dimfold._matrix.blocks import Block, SparseBlock
@@ -105,17 +106,27 @@ def _merge_sums(sums: np.ndarray, more: np.ndarray) -> np.ndarray:
     return sums
 
 
-def _centred_matrix(raw: Matrix, frame: Frame, n_columns: int, indptr: np.ndarray) -> Matrix:
-    """A copy if ``raw`` is in memory and there is ample room; otherwise each block is centred as it is read."""
+class Recomputed(Prepared):
+    """A sparse matrix made at each pass from the blocks of ``inner``, with ``entry_bytes`` for each entry."""
+
+    def __init__(self, inner: Matrix, make: Any, n_columns: int, n_entries: int, entry_bytes: int) -> None:
+        super().__init__(inner, make, n_columns)
+        self.is_sparse, self.n_entries, self._entry_bytes = True, n_entries, entry_bytes
+
+    def _forward(self, function: Any, max_entries: int | None = None, **options: Any) -> tuple[Any, dict[str, Any]]:
+        options |= block_options(self._inner, self._entry_bytes, options.get("memory", 0), max_entries)
+        return super()._forward(function, **options)
+
+
+def _centred_matrix(raw: Matrix, frame: Frame, n_columns: int, indptr: np.ndarray, reserve: int) -> Matrix:
+    """A copy if ``raw`` is in memory and ample room remains; otherwise each block is centred as it is read."""
     n_entries = int(indptr[-1])
     block: Any = raw.block if isinstance(raw, InMemory) else None
     keeps_places = isinstance(block, SparseBlock) and (raw.n_entries, raw.shape[1]) == (n_entries, n_columns)
     shares_indices = keeps_places and block.indices.dtype == np.int32
     n_bytes = n_entries * (raw.dtype.itemsize + (0 if shares_indices else 4))
-    if block is None or not raw.job.fits(2 * n_bytes):
-        matrix = Prepared(raw, partial(centred_block, frame, n_columns, raw.dtype), n_columns)
-        matrix.is_sparse, matrix.n_entries = True, n_entries
-        return matrix
+    if block is None or not raw.job.fits(n_bytes + 2 * reserve):
+        return Recomputed(raw, partial(centred_block, frame, n_columns, raw.dtype), n_columns, n_entries, 20)
 
     raw.job.hold(n_bytes, "Centring the observations")
     columns, values = None if shares_indices else np.empty(n_entries, np.int32), np.empty(n_entries, raw.dtype)
@@ -124,14 +135,18 @@ def _centred_matrix(raw: Matrix, frame: Frame, n_columns: int, indptr: np.ndarra
         span = (int(indptr[first_row]), int(indptr[first_row + rows.shape[0]]))
         _centre(*flattened(rows), _for_kernel(frame), span, columns, values)
 
-    raw.reduce(centre, int, max_entries=BLOCK_ENTRIES)
+    raw.reduce(centre, int, **block_options(raw, 8))
     indptr = indptr.astype(np.int32 if n_entries < 2**31 else np.int64)
     return InMemory(SparseBlock.of(indptr, block.indices if columns is None else columns, values, n_columns), raw.job)
 
 
-def centred(raw: Matrix) -> Observations:
-    n_rows, n_columns = raw.shape
-    raw.job.hold(12 * n_rows + 80 * n_columns, f"Measuring a {n_rows:,} x {n_columns:,} matrix")
+def centred(raw: Matrix, fit_memory: Callable[[int], int]) -> Observations:
+    """``fit_memory(n)`` is the least that the fit will need if n columns hold observations."""
+    (n_rows, n_columns), job = raw.shape, raw.job
+    n_bytes, purpose = 12 * n_rows + 80 * n_columns, f"Fitting a {n_rows:,} x {n_columns:,} matrix"
+    if not job.fits(n_bytes + (measuring := 32 * n_columns + 100_000)):  # name a figure that suffices to the end
+        job.require(n_bytes + max(measuring, fit_memory(min(n_columns, raw.n_entries))), purpose)
+    job.hold(n_bytes, purpose)
     indptr = np.zeros(n_rows + 1, np.int64)
     with np.errstate(over="ignore", invalid="ignore"):
         sums = raw.reduce(
@@ -139,8 +154,7 @@ def centred(raw: Matrix) -> Observations:
             partial(_no_sums, n_columns),
             _merge_sums,
             sides=(indptr[1:],),
-            memory=32 * n_columns,
-            max_entries=BLOCK_ENTRIES,
+            **block_options(raw, 8, 32 * n_columns),
         )
         used = np.flatnonzero(sums[:, 0])
         counts, totals, greatest, minus_least = sums[used].T
@@ -155,6 +169,7 @@ def centred(raw: Matrix) -> Observations:
         frame = Frame(means, 1 / max(float(widest), 1e-300) if widest else 1.0, places)
         levels = np.clip((means[used] - np.median(means[used])) * frame.unit, -1e15, 1e15)
 
+    job.require(reserve := fit_memory(len(used)), purpose)
     n_used_rows = np.count_nonzero(indptr)
-    matrix = _centred_matrix(raw, frame, len(used), np.cumsum(indptr, out=indptr))
+    matrix = _centred_matrix(raw, frame, len(used), np.cumsum(indptr, out=indptr), reserve)
     return Observations(matrix, frame, int(n_used_rows), counts, column_moments(matrix).spread ** 2, levels)

@@ -17,7 +17,8 @@ from dimfold._spectral.signs import fix_signs
 _LIMITS = {"em": (500, 1), "newton": (5000, 10)}
 # Newton takes about this many steps to get as far as a sweep of EM.
 _STEPS_PER_SWEEP = 12
-_MOST_REVIVED = 4
+# For the smallest blocks that are centred or folded in on their way.
+_LEAST_BLOCK_MEMORY = 1_000_000
 
 
 class Basis(NamedTuple):
@@ -30,14 +31,21 @@ class Basis(NamedTuple):
     """The scores of a row are ``z @ to_scores``."""
 
 
-def _working_memory(observations: Observations, k: int) -> dict[str, int]:
-    n_rows, n_columns = observations.matrix.shape
-    return {"em": em.working_memory(n_columns, k + 1), "newton": newton.working_memory(n_rows, n_columns, k + 1)}
+def _solver_memory(n_rows: int, n_columns: int, k: int) -> dict[str, int]:
+    return {
+        "em": em.working_memory(n_columns, k + 1) + _LEAST_BLOCK_MEMORY,
+        "newton": newton.working_memory(n_rows, n_columns, k + 1) + _LEAST_BLOCK_MEMORY,
+    }
+
+
+def least_memory(solver: str, k: int, n_rows: int, n_columns: int) -> int:
+    memory = _solver_memory(n_rows, n_columns, k)
+    return max(memory.get(solver, min(memory.values())), start.working_memory(n_columns, k) + _LEAST_BLOCK_MEMORY)
 
 
 def choose_solver(observations: Observations, k: int) -> str:
     """The faster, or the smaller if only one fits. The costs are fitted to timings, so that no clock is read here."""
-    matrix, memory = observations.matrix, _working_memory(observations, k)
+    matrix, memory = observations.matrix, _solver_memory(*observations.matrix.shape, k)
     if not matrix.job.fits(max(memory.values())):
         return min(memory, key=memory.__getitem__)
     problem = (matrix.n_entries, *matrix.shape, k + 1)
@@ -56,12 +64,10 @@ def optimise(
     observations, (default_limit, window) = prior.observations, _LIMITS[solver]
     iterate = em.iterate if solver == "em" else partial(newton.iterate, exponent=exponent)
     k = min(k, observations.n_rows - 1, int(np.count_nonzero(observations.squares)))
-    purpose = f"Fitting {k} components with solver={solver!r}"
-    observations.matrix.job.require(_working_memory(observations, k)[solver], purpose)
     progress = Progress(prior, tol, max_iter or default_limit, window)
     columns = iterate(prior, start.first_components(prior, k, rng), progress)
     while prior.rows_vary and (room := k + 1 - columns.means.shape[1]) and (trial := progress.trial()):
-        candidate = iterate(prior, start.more_components(prior, columns, min(room, _MOST_REVIVED), rng), trial)
+        candidate = iterate(prior, start.more_components(prior, columns, min(room, start.MOST_REVIVED), rng), trial)
         if not progress.adopts(trial):
             break
         has_grown, columns = candidate.means.shape[1] > columns.means.shape[1], candidate

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from dimfold._incomplete import packed
-from dimfold._incomplete.observed import BLOCK_ENTRIES
+from dimfold._incomplete.observed import block_options
 from dimfold._kernels import simd
 from dimfold._kernels.jit import kernel, read_only
 from dimfold._matrix.blocks import SparseBlock
@@ -32,12 +32,11 @@ def working_memory(size: int) -> int:
     return 2 * _TILE_BYTES + 8 * 6 * packed.BATCH * packed.record_width(size)
 
 
-def pass_options(matrix: Matrix, size: int) -> dict[str, Any]:
-    """For a pass that folds in each block. Blocks are small enough to be copied, and for their z to be."""
+def pass_options(matrix: Matrix, size: int, entry_bytes: int = 20) -> dict[str, Any]:
+    """For a pass that folds in each block, and needs ``entry_bytes`` for each entry besides."""
     entries_per_row = 1 + matrix.n_entries / max(1, matrix.shape[0])
-    max_entries = int(min(BLOCK_ENTRIES, BLOCK_ENTRIES * entries_per_row / size))
-    cost = 2 + (padded(size) ** 2 / 60) + size**3 / 20 / entries_per_row
-    return {"cost": cost, "memory": working_memory(size) + 20 * max_entries, "max_entries": max_entries}
+    cost = 2 + padded(size) ** 2 / 60 + size**3 / 20 / entries_per_row
+    return {"cost": cost, **block_options(matrix, entry_bytes + 16 * size / entries_per_row, working_memory(size))}
 
 
 @kernel

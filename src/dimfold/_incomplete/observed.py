@@ -10,14 +10,22 @@ from dimfold._kernels.job import Job
 from dimfold._matrix import checks
 from dimfold._matrix.blocks import Block, SparseBlock, count_entries, result_dtype
 from dimfold._matrix.inputs import check_size
-from dimfold._matrix.seam import InMemory, LocalMatrix
+from dimfold._matrix.seam import InMemory, LocalMatrix, Matrix
 from dimfold._matrix.sources.base import Source
 from dimfold._matrix.sources.dask_arrays import is_dask, refuse_dask
 from dimfold._matrix.sources.stored import as_source_if_mapped
 from dimfold._matrix.sources.streamed import bind
 
-# A block function may copy its block, so blocks stay this small.
-BLOCK_ENTRIES = 1 << 18
+_MOST_BLOCK_ENTRIES, _LEAST_BLOCK_ENTRIES = 1 << 18, 1 << 12
+
+
+def block_options(matrix: Matrix, entry_bytes: float, memory: float = 0, most: int | None = None) -> dict[str, Any]:
+    """For a pass whose function needs ``memory``, and ``entry_bytes`` more for each entry of its block."""
+    job, size = matrix.job, matrix.n_entries + matrix.shape[0] + 1
+    wanted, n_threads = min(most or size, _MOST_BLOCK_ENTRIES), job.threads_for(10 * size)
+    each_thread = job.room(n_threads * (memory + wanted * entry_bytes)) / n_threads
+    max_entries = min(wanted, max(_LEAST_BLOCK_ENTRIES, int((each_thread - memory) / entry_bytes)))
+    return {"memory": memory + max_entries * entry_bytes, "max_entries": max_entries}
 
 
 def _refuse_duplicates(rows: np.ndarray, columns: np.ndarray, first_row: int) -> NoReturn:
@@ -88,7 +96,7 @@ def as_observed(X: Any, job: Job, min_rows: int) -> LocalMatrix:
         matrix = bind(X, job, _checked_rows)
     else:
         matrix = InMemory(_unchecked_block(_stored_in_frame(X)), job)
-        matrix.reduce(_check_block, int, cost=0.3, max_entries=BLOCK_ENTRIES)
+        matrix.reduce(_check_block, int, cost=0.3, max_entries=block_options(matrix, 24)["max_entries"])
     check_size(matrix.shape, "X", min_rows)
     return matrix
 

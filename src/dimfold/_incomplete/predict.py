@@ -84,9 +84,9 @@ class Predictor(NamedTuple):
     def _entries(self, block: Block, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
         return dot_pairs(self._scores(block), self.components.T, rows, columns) + self.mean[columns]
 
-    def _options(self, matrix: Matrix) -> dict[str, Any]:
+    def _options(self, matrix: Matrix, entry_bytes: int = 20) -> dict[str, Any]:
         matrix.job.use_blas()
-        return fold_in.pass_options(matrix, len(self.components) + 1)
+        return fold_in.pass_options(matrix, len(self.components) + 1, entry_bytes)
 
     def transform(self, matrix: Matrix, out: np.ndarray | None) -> np.ndarray:
         def fill(scores: np.ndarray, block: Block, _: int) -> None:
@@ -104,7 +104,7 @@ class Predictor(NamedTuple):
             else:
                 np.copyto(filled, block, where=~np.isnan(block))
 
-        components, options = self.components.astype(matrix.dtype, copy=False), self._options(matrix)
+        components, options = self.components.astype(matrix.dtype, copy=False), self._options(matrix, 50)
         options["cost"] += math.prod(matrix.shape) / max(1, matrix.n_entries)
         return matrix.map(fill, matrix.shape[1], matrix.dtype, out=out, **options)
 
@@ -133,9 +133,7 @@ class Predictor(NamedTuple):
             errors = (self._entries(shown, rows, columns) - values) * self.frame.unit
             sums += (errors @ errors, len(errors))
 
-        options = self._options(matrix)
-        options["memory"] += 80 * options["max_entries"]
-        squares, count = matrix.reduce(add, partial(np.zeros, 2), **options)
+        squares, count = matrix.reduce(add, partial(np.zeros, 2), **self._options(matrix, 100))
         if not count:
             raise ValueError(f"X has too few observed entries for score to hide {_HIDDEN_SHARE:.0%}. Pass more rows.")
         return math.sqrt(squares / count) / self.frame.unit

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from dimfold._incomplete import fold_in
+from dimfold._incomplete.centring import Recomputed
 from dimfold._incomplete.iteration import Columns
 from dimfold._incomplete.observed import row_numbers
 from dimfold._incomplete.predict import dot_pairs
 from dimfold._incomplete.priors import Prior, Summary
 from dimfold._kernels.jit import read_only
 from dimfold._matrix.blocks import SparseBlock
-from dimfold._matrix.prepared import Prepared
 from dimfold._matrix.seam import InMemory, Matrix
 from dimfold._matrix.statistics import column_moments
 from dimfold._operators.base import Wrapper
@@ -25,6 +25,14 @@ from dimfold._spectral.solver import solve
 # The share of the unexplained variance that the first update takes for noise. Too much would hide weak components.
 _FIRST_NOISE = 0.1
 _MOST_RESTARTS = 1
+MOST_REVIVED = 4
+# What it takes, for each entry of a block, to compute its residuals.
+_RESIDUAL_BYTES = 50
+
+
+def working_memory(n_columns: int, k: int) -> int:
+    """Enough for the eigensolver's smallest basis."""
+    return 8 * (n_columns * (6 * k + 80) + 8 * (k + 20) ** 2)
 
 
 class _Covariance(Wrapper):
@@ -96,11 +104,14 @@ def _residual_matrix(matrix: Matrix, columns: Columns, holding: contextlib.ExitS
         return block.trimmed()._replace(data=read_only(residuals_of(block).astype(matrix.dtype)))
 
     n_bytes = matrix.n_entries * matrix.dtype.itemsize
-    if not (isinstance(matrix, InMemory) and matrix.job.fits(2 * n_bytes)):
-        return Prepared(matrix, block_of_residuals, matrix.shape[1])
+    if not (
+        isinstance(matrix, InMemory)
+        and matrix.job.fits(2 * n_bytes + working_memory(matrix.shape[1], MOST_REVIVED) + 2e6)
+    ):
+        return Recomputed(matrix, block_of_residuals, matrix.shape[1], matrix.n_entries, _RESIDUAL_BYTES)
     holding.enter_context(matrix.job.holding(n_bytes, "The residuals"))
     values = np.empty(matrix.n_entries, matrix.dtype)
-    options = fold_in.pass_options(matrix, columns.means.shape[1])
+    options = fold_in.pass_options(matrix, columns.means.shape[1], _RESIDUAL_BYTES)
     matrix.reduce(lambda _, block, __: np.copyto(values[block.entries], residuals_of(block)), int, **options)
     assert isinstance(matrix.block, SparseBlock)
     return InMemory(matrix.block._replace(data=read_only(values)), matrix.job)
