@@ -72,7 +72,8 @@ def test_float32_data_meets_the_same_matrix(kind, B):
     model = projection(kind, 50)
     X = B.astype(np.float32)
     for stored in (csr_array(X), X):
-        assert (Y := model.transform(stored)).dtype == np.float32
+        Y = model.transform(stored)
+        assert Y.dtype == np.float32
         assert_close(Y, X @ model.rows(range(50)), 1e-6)
 
 
@@ -264,7 +265,8 @@ def test_inverse_transform_is_the_pseudo_inverse(kind, n_features, n_components,
     expected = Y @ np.linalg.pinv(model.rows(range(n_features)), rtol=1e-10)
     assert_close(model.inverse_transform(Y), expected, 1e-9)
     assert_close(model.inverse_transform(csr_array(Y)), expected, 1e-9)
-    assert (single := model.inverse_transform(Y.astype(np.float32))).dtype == np.float32
+    single = model.inverse_transform(Y.astype(np.float32))
+    assert single.dtype == np.float32
     assert_close(single, expected, 1e-5)
 
 
@@ -315,9 +317,11 @@ def test_transform_one_checks_its_input_on_the_fast_path_too(kind):
     assert_close(model.transform_one([3, 50, 99], [1, 2, 3]), expected)
     assert_close(model.transform_one(np.repeat(indices, 2)[::2], np.repeat(values, 2)[::2]), expected)
     assert_close(model.transform_one(np.repeat(indices, 2), np.repeat(values, 2)), 2 * expected)
+    assert_close(model.transform_one(indices.astype(np.uint32), values.astype(np.int8)), expected)
     assert_array_equal(model.transform_one([], []), np.zeros(20))
     for bad_indices, bad_values, bad_out, message in [
         (indices + 1, values, None, "holds 100, but the features are 0 to 99"),
+        (np.array([1, 2, 2**63], np.uint64), values, None, "holds 9223372036854775808"),
         (indices - 4, values, None, "holds -1"),
         (indices, values[:2], None, "one number for each of the 3"),
         (indices, np.array([1, np.nan, 1]), None, "NaN at position 1"),

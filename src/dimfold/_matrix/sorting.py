@@ -109,7 +109,7 @@ def as_floats(block: SparseBlock) -> SparseBlock:
 
 
 def sorted_rows(block: SparseBlock) -> SparseBlock:
-    """A copy with sorted rows of floats, in which duplicates are added up in their stored order. Indices are in range."""
+    """A copy with sorted rows of floats, and duplicates added up in their stored order. Indices must be in range."""
     indptr, indices, data, shape = as_floats(block)
     n_entries, longest = int(indptr[-1] - indptr[0]), int(np.diff(indptr).max(initial=0))
     new = np.empty_like(indptr), np.empty(n_entries, indices.dtype), np.empty(n_entries, data.dtype)

@@ -52,7 +52,7 @@ def _look_up(
             owners[place, 0] = owner ^ ((owner ^ feature) & uses)
             if_used, if_not = stamp + min(credit + 1, _MOST_CREDIT), state - min(credit, toll)
             owners[place, 1] = if_not ^ ((if_not ^ if_used) & uses)
-            row ^= (row ^ np.intp(place)) & uses
+            row ^= (row ^ np.intp(place)) & uses  # type: ignore[assignment]
         rows[entry] = row
         new_features[np.uintp(n_new)], new_rows[np.uintp(n_new)] = feature, row
         n_new += not is_kept

@@ -5,7 +5,6 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
-from numba.np.arrayobj import populate_array
 
 from dimfold._kernels.simd import ALIGNMENT, Vector
 
@@ -16,6 +15,8 @@ def stack_array(_: Any, length: Any, dtype: Any) -> Any:
     result = types.Array(dtype.dtype, 1, "C")
 
     def emit(context: Any, builder: Any, *_: Any) -> Any:
+        from numba.np.arrayobj import populate_array  # slow to import, and needed only to compile
+
         data = cgutils.alloca_once(builder, context.get_data_type(result.dtype), length.literal_value)
         data.align = ALIGNMENT
         size, step = (context.get_constant(types.intp, n) for n in (length.literal_value, result.dtype.bitwidth // 8))

@@ -26,9 +26,9 @@ from dimfold._projection.scattered import project_scattered
 
 KINDS = ("sparse", "gaussian", "unit", "signs")
 MOST_FEATURES, MOST_COMPONENTS, LEAST_DENSITY = 2**63 - 1, 2**30, 2.0**-32
-MOST_SWEPT_ENTRIES = 2**36
-"""Of R, where all of it must be generated: some seconds of each of a few cores."""
 
+# Of R, where all of it must be generated: some tens of seconds on one core.
+_MOST_SWEPT_ENTRIES = 2**36
 # Nanoseconds of work from which it pays to set up a table of rows.
 _WORTH_A_TABLE = 30_000
 # Signs are made faster than they are fetched from beyond the second-level cache.
@@ -125,10 +125,10 @@ def refuse_overflow(dtype: np.dtype) -> NoReturn:
 
 
 def check_sweep(n_features: int, n_components: int, purpose: str, remedy: str) -> None:
-    if n_features * n_components > MOST_SWEPT_ENTRIES:
+    if n_features * max(n_components, full_rows.STEP) > _MOST_SWEPT_ENTRIES:
         raise ValueError(
-            f"{purpose} must generate all of R, so features times components may be at most 2**36, "
-            f"not {n_features:,} x {n_components:,}. {remedy}"
+            f"{purpose} must generate all of R, so N x max(D, 64) may be at most 2**36, "
+            f"but N is {n_features:,} and D is {n_components:,}. {remedy}"
         )
 
 

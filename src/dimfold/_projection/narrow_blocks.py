@@ -16,7 +16,8 @@ from dimfold._projection.intrinsics import stack_array
 from dimfold._projection.row_checks import in_order, row_range, store_part
 
 _CHUNK = 128
-_HASHED_AT_ONCE = simd.lanes(32)
+_LOOKAHEAD = 512
+_HASHED_AT_ONCE = simd.lanes(64)
 _GROUP_COLUMNS, _GROUP_BLOCKS = 2048, 32
 # sums[c] has the positive terms of a group's column c, and sums[_NEGATIVE + c] the others. The last block of an odd
 # count has an unused partner, whose terms land in the _SPARE columns.
@@ -81,7 +82,7 @@ def project_narrow_blocks(
     width, n_wider = n_components // n_blocks, n_components % n_blocks
     group_blocks = min(_GROUP_BLOCKS, _GROUP_COLUMNS // (width + (n_wider > 0)) // 8 * 8)
     n_rows = len(indptr) - 1
-    last_entry = min(np.intp(indptr[n_rows]), len(indices))
+    last_entry = row_range(indptr, indices, n_rows - 1)[1] if n_rows else 0
     faults = 0
     for first_block in range(0, n_blocks, group_blocks):
         count = min(group_blocks, n_blocks - first_block)
@@ -105,6 +106,9 @@ def project_narrow_blocks(
             while entry < end:
                 if entry == chunk_end:
                     chunk, chunk_end = entry, min(entry + _CHUNK, last_entry)
+                    for ahead in range(chunk + _LOOKAHEAD, chunk + _LOOKAHEAD + _CHUNK, 8):
+                        simd.prefetch(indices, ahead)
+                        simd.prefetch(data, ahead)
                     features = indices[chunk:chunk_end]
                     _find_slots(slots, stream, features, first_block // 2, starts[: 2 * n_pairs], widths)
                 values = data[entry : min(end, chunk_end)]

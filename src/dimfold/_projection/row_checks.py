@@ -20,7 +20,7 @@ ONE_ROW = {np.dtype(dtype): read_only(np.array([0, np.iinfo(dtype).max], dtype))
 
 
 @kernel(inline=True)
-def row_range(indptr: np.ndarray, indices: np.ndarray, row: int) -> tuple[int, int]:
+def row_range(indptr: np.ndarray, indices: np.ndarray, row: int) -> tuple[Any, Any]:
     return np.intp(indptr[np.uintp(row)]), min(np.intp(indptr[np.uintp(row + 1)]), len(indices))
 
 

@@ -63,7 +63,7 @@ def _walk_gaps(
             simd.store(weights, 0, simd.select((draws & 1) == 0, simd.splat(scale, draws), -scale))
             number += 8
             for i in range(8):
-                column += np.intp(steps[i]) + 1
+                column += int(steps[i]) + 1
                 if column >= n_components:
                     break
                 _add(sums, column, values, entry, weights[i], like)
