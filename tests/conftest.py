@@ -4,7 +4,9 @@ from pathlib import Path
 import hypothesis
 import numpy as np
 import pytest
+import scipy.linalg
 import scipy.sparse
+import threadpoolctl
 
 DATA = Path(os.environ.get("DIMFOLD_DATA", Path(__file__).parents[2] / "shared" / "data"))
 
@@ -45,3 +47,10 @@ def B():
     """A small dense matrix with 10% non-zeros, the base of many hard inputs."""
     rng = np.random.default_rng(0)
     return rng.standard_normal((200, 50)) * (rng.random((200, 50)) < 0.1)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_blas_thread():
+    """The references call LAPACK, whose threads spin against those of the other test processes."""
+    with threadpoolctl.threadpool_limits(1, user_api="blas"):
+        yield

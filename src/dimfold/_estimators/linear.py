@@ -52,9 +52,10 @@ class LinearEstimator(Estimator):
         center = moments.mean
         largest_implicit = LARGEST_IMPLICIT_CENTRE if dtype == np.float64 else 30
         dwarfed = np.flatnonzero(np.abs(center) * (np.sqrt(n_rows) / largest_implicit) > moments.spread)
-        # A constant column does no harm unless a component without variance loads on it.
-        dwarfed = dwarfed[(moments.spread[dwarfed] > 0) | (np.abs(vectors[dwarfed]).max(axis=1) > 1e-4)]
-        if len(dwarfed):
+        # The loadings of a constant column are zero but for error, unless a component has no variance.
+        is_idle = (moments.spread[dwarfed] == 0) & (np.abs(vectors[dwarfed]).max(axis=1) < 1e-5)
+        vectors[dwarfed[is_idle]] = 0
+        if len(dwarfed := dwarfed[~is_idle]):
             self._offsets = np.zeros(len(center))
             self._offsets[dwarfed] = center[dwarfed]
             center = center - self._offsets

@@ -1,11 +1,13 @@
 """``PCA``."""
 
 import math
+from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
 
 from dimfold._arguments import check_flag
+from dimfold._errors import NotFittedError
 from dimfold._estimators.spectral import SpectralEstimator
 from dimfold._matrix.inputs import as_matrix, check_size
 from dimfold._matrix.seam import Matrix
@@ -16,6 +18,7 @@ from dimfold._spectral.restarts import Goal
 from dimfold._spectral.running import RunningCovariance
 from dimfold._spectral.singular import Triplets
 
+_NO_CONTINUATION = "partial_fit does not continue a fit, which keeps no covariance. Start from a new PCA."
 _FITTED = frozenset(
     "components_ n_components_ mean_ scale_ singular_values_ explained_variance_ explained_variance_ratio_ residuals_ "
     "noise_variance_ n_samples_ solver_ n_passes_ n_iter_ _offsets _weights _bias _whitening _deviations".split()
@@ -92,18 +95,23 @@ class PCA(SpectralEstimator):
         self.explained_variance_, self.noise_variance_ = variances[:-1], float(variances[-1])
         self.explained_variance_ratio_, self.n_samples_ = ratios.astype(dtype), n_rows
 
-    def partial_fit(self, X: Any, y: Any = None) -> Self:
+    @property
+    def partial_fit(self) -> Callable[..., Self]:
         """Add a batch of rows of any size to a running N x N covariance, which is decomposed on first use.
 
         The result is what the covariance solver gives for all batches together. It does not continue a ``fit``.
         """
+        if self.__sklearn_is_fitted__() and "_batches_correlation" not in self.__dict__:
+            raise NotFittedError(_NO_CONTINUATION)  # an AttributeError, so that hasattr tells scikit-learn
+        return self._partial_fit
+
+    def _partial_fit(self, X: Any, y: Any = None) -> Self:
         is_first = "_batches_correlation" not in self.__dict__
-        if is_first and self.__sklearn_is_fitted__():
-            raise ValueError("partial_fit does not continue a fit, which keeps no covariance. Start from a new PCA.")
         with self._job() as job, np.errstate(over="ignore"):
+            self._check_names(X)
             matrix = as_matrix(X, job, min_rows=int(is_first))
             if not is_first:
-                self._check_features(X, matrix)
+                self._check_width(matrix)
             n = matrix.shape[1]
             self._goal(job, (n, n))
             running = RunningCovariance.empty(n, job) if is_first else self._running()
@@ -125,6 +133,8 @@ class PCA(SpectralEstimator):
 
     def __getattr__(self, name: str) -> Any:
         """After ``partial_fit``, the first use of a fitted attribute decomposes the running covariance."""
+        if name == "partial_fit":
+            raise NotFittedError(_NO_CONTINUATION)
         if name not in _FITTED or "_batches_correlation" not in self.__dict__:
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}", name=name, obj=self)
         running, dtype = self._running(), np.dtype(self._batches_dtype)
@@ -148,8 +158,9 @@ class PCA(SpectralEstimator):
         self._check_fitted()
         center = self.mean_ if self._offsets is None else np.where(self._offsets != 0, 0, self.mean_)
         with self._job() as job:
+            self._check_names(X)
             matrix = as_matrix(X, job, min_rows=0)
-            self._check_features(X, matrix)
+            self._check_width(matrix)
             model = (self.components_.T, self._deviations, center, self._weights, self._bias)
             return log_likelihoods(self._stored(matrix), *model)
 

@@ -252,7 +252,9 @@ def multiply_add(a: Any, b: Any, c: Any) -> Any:
         y = _convert(context, builder, y, b, c)
         if not isinstance(a, types.Complex):
             return fused(_convert(context, builder, x, a, c), y, z)
-        real, imaginary = (_convert(context, builder, builder.extract_value(x, i), a.underlying_float, c) for i in (0, 1))
+        real, imaginary = (
+            _convert(context, builder, builder.extract_value(x, i), a.underlying_float, c) for i in (0, 1)
+        )
         swapped = _shuffle(builder, y, [i ^ 1 for i in range(c.count)])
         signed = builder.fmul(imaginary, ir.Constant(z.type, [-1.0, 1.0] * (c.count // 2)))
         return fused(signed, swapped, fused(real, y, z))

@@ -11,6 +11,7 @@ from dimfold._kernels.jit import kernel, read_only
 from dimfold._kernels.job import Job
 from dimfold._kernels.threads import run_parallel
 from dimfold._matrix.blocks import DENSE_BLOCK_ENTRIES, Block, SparseBlock, count_entries, result_dtype, split_rows
+from dimfold._matrix.sorting import sorted_rows
 
 _NAN_ADVICE = (
     "If it marks an unknown value, use dimfold.IncompletePCA, which fits the observed entries only; "
@@ -23,15 +24,16 @@ def checked_block(
 ) -> Block:
     """``X`` as a block of finite numbers, in place where possible. ``first_row`` numbers the rows in messages.
 
-    With ``canonical=False``, sparse rows may stay unsorted and hold duplicates: a product does not mind.
+    With ``canonical=False``, sparse rows may keep their duplicates: a product does not mind.
     """
     if not scipy.sparse.issparse(X):
         array = dense_numbers(X, name, allow_complex)
         _check_dense_values(array, job, name, first_row)
         return array
     block = sparse_rows(X, name, allow_complex)
-    if not _check_entries(block, job, name, first_row) and canonical:
-        block = _tidied(block, job)
+    if not _check_entries(block, job, name, first_row) and canonical and _has_duplicates(block, job):
+        job.require(count_entries(block) * (8 + block.indices.itemsize), f"Adding up the duplicate entries of {name}")
+        block = sorted_rows(block)
         _check_entries(block, job, name, first_row)  # a sum of duplicates can overflow
     return block
 
@@ -206,11 +208,28 @@ def _check_dense_values(array: np.ndarray, job: Job, name: str, first_row: int) 
     run_parallel(check, n_threads)
 
 
-def _tidied(block: SparseBlock, job: Job) -> SparseBlock:
-    """A copy with sorted rows, in which duplicates are added up."""
-    dtype = result_dtype(block.data.dtype)
-    indptr, indices, data, shape = block.trimmed()
-    indptr, indices, data = indptr.copy(), indices.copy(), data.astype(dtype)
-    copied = scipy.sparse.csr_array((data, indices, indptr), shape=shape)
-    copied.sum_duplicates()
-    return SparseBlock.of(copied.indptr, copied.indices, copied.data, shape[1])
+@kernel
+def _find_duplicate(indptr: np.ndarray, indices: np.ndarray, last_seen: np.ndarray) -> bool:
+    for row in range(1, len(indptr)):
+        found = False
+        for entry in range(np.uintp(indptr[row - 1]), np.uintp(indptr[row])):
+            column = np.uintp(indices[entry])
+            found |= last_seen[column] == row
+            last_seen[column] = row
+        if found:
+            return True
+    return False
+
+
+def _has_duplicates(block: SparseBlock, job: Job) -> bool:
+    """Whether it may have any. Rows that are merely unsorted, as scikit-learn's vectorisers leave them, need no copy."""
+    parts: list[Any] = split_rows(block, job.threads_for(count_entries(block) / 2))
+    n_marks = len(parts) * block.shape[1]
+    if n_marks > 4 * count_entries(block) or not job.fits(n_marks * block.indptr.itemsize):
+        return True
+
+    def search(number: int) -> bool:
+        _, part = parts[number]
+        return _find_duplicate(part.indptr, part.indices, np.zeros(part.shape[1], part.indptr.dtype))
+
+    return any(run_parallel(search, len(parts)))

@@ -40,24 +40,31 @@ class Moments(NamedTuple):
 
 
 @kernel(inline=True)
-def _add_value(sums: np.ndarray, column: Any, value: float, frame: Any) -> None:
-    d = value if frame is None else value * frame[column, 0] - frame[column, 1]
-    terms = simd.with_lane(simd.with_lane(simd.splat(d, _SUMS), 2, d * d), 3, abs(d))
-    terms = simd.with_lane(terms, 0, 1.0) * np.float64(value != 0)
-    simd.store(sums, 4 * np.intp(column), simd.load(sums, 4 * np.intp(column), _SUMS) + terms)
+def _terms(value: float, column: Any, frame: Any) -> tuple[float, float, float, float]:
+    one = np.float64(value != 0)
+    d = value if frame is None else (value * frame[0, column] - frame[1, column]) * one
+    return one, d, d * d, abs(d)
 
 
 @kernel
 def _add_entries(sums: np.ndarray, indices: np.ndarray, data: np.ndarray, frame: Any) -> None:
     for entry in range(len(data)):
-        _add_value(sums, np.uintp(indices[entry]), np.float64(data[entry]), frame)
+        column = np.uintp(indices[entry])
+        one, d, square, size = _terms(np.float64(data[entry]), column, frame)
+        terms = simd.with_lane(simd.with_lane(simd.with_lane(simd.splat(d, _SUMS), 0, one), 2, square), 3, size)
+        simd.store(sums, 4 * np.intp(column), simd.load(sums, 4 * np.intp(column), _SUMS) + terms)
 
 
 @kernel
 def _add_dense_rows(sums: np.ndarray, rows: np.ndarray, frame: Any) -> None:
+    """Here ``sums`` has a row for each kind of term, so that neighbouring columns share a vector."""
     for row in range(rows.shape[0]):
         for column in range(rows.shape[1]):
-            _add_value(sums, column, np.float64(rows[row, column]), frame)
+            one, d, square, size = _terms(np.float64(rows[row, column]), column, frame)
+            sums[0, column] += one
+            sums[1, column] += d
+            sums[2, column] += square
+            sums[3, column] += size
 
 
 def _add_block(frame: np.ndarray | None, part: str, sums: np.ndarray, block: Block, _: int) -> None:
@@ -65,7 +72,9 @@ def _add_block(frame: np.ndarray | None, part: str, sums: np.ndarray, block: Blo
         data = np.ascontiguousarray(getattr(block.data[block.entries], part))
         _add_entries(sums, block.indices[block.entries], read_only(data), frame)
     else:
-        _add_dense_rows(sums, read_only(np.ascontiguousarray(getattr(block, part))), frame)
+        by_kind = np.zeros(sums.shape[::-1])
+        _add_dense_rows(by_kind, read_only(np.ascontiguousarray(getattr(block, part))), frame)
+        sums += by_kind.T
 
 
 def _real_moments(matrix: Matrix, part: str) -> Moments:
@@ -73,7 +82,7 @@ def _real_moments(matrix: Matrix, part: str) -> Moments:
 
     def measure(frame: np.ndarray | None) -> np.ndarray:
         start = partial(simd.aligned_zeros, (n_columns, 4))
-        return matrix.reduce(partial(_add_block, frame, part), start, cost=0.6, memory=32 * n_columns).T
+        return matrix.reduce(partial(_add_block, frame, part), start, cost=0.6, memory=64 * n_columns).T
 
     count, total, squares, size = measure(None)
     mean = total / n_rows
@@ -87,7 +96,7 @@ def _real_moments(matrix: Matrix, part: str) -> Moments:
     # Measure again, about the mean and in units of a power of two near each column's size.
     unit = np.ldexp(1.0, np.clip(-np.frexp(size)[1], -1000, 1000))
     pivot = mean * unit
-    count, total, squares, _ = measure(np.column_stack([unit, pivot]))
+    count, total, squares, _ = measure(np.array([unit, pivot]))
     total = total - (n_rows - count) * pivot
     squares = squares + (n_rows - count) * pivot**2
     about_mean = squares - total**2 / n_rows

@@ -24,7 +24,13 @@ def entry_cost(matrix: Matrix, width: int) -> float:
 
 
 def multiply(
-    matrix: Matrix, V: np.ndarray, bias: Any, weights: Any = None, factors: Any = None, dtype: Any = None, out: Any = None
+    matrix: Matrix,
+    V: np.ndarray,
+    bias: Any,
+    weights: Any = None,
+    factors: Any = None,
+    dtype: Any = None,
+    out: Any = None,
 ) -> Any:
     """``(X * weights @ V + bias) * factors``. It is lazy for a Dask matrix."""
     V = np.ascontiguousarray(V)
@@ -116,7 +122,9 @@ class MatrixOperator(Operator):
         (n, width), padded_width = V.shape, self._padded_width(V.shape[1])
         padded_bias = np.zeros(padded_width, V.dtype)
         padded_bias[:width] = bias
-        function = partial(products.add_gram, V if padded_width == width else _padded(V, padded_width, V.dtype), padded_bias)
+        function = partial(
+            products.add_gram, V if padded_width == width else _padded(V, padded_width, V.dtype), padded_bias
+        )
         W = self._sum_over_rows(function, n + 1, V, 2 * entry_cost(self.matrix, width))
         return W[:n], W[n]
 

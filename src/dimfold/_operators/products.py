@@ -77,7 +77,9 @@ def _csr_multiply(
         _fetch_rows(*row)
         for column in range(0, width, len(like)):
             n = min(width - column, len(like))
-            run = _gather(row, weights, V, column, n, simd.load_first(bias, column, n, like), like, far, (V, _RUNS_AHEAD))
+            run = _gather(
+                row, weights, V, column, n, simd.load_first(bias, column, n, like), like, far, (V, _RUNS_AHEAD)
+            )
             if n == len(like):
                 simd.store(out, i * width + column, run)
             else:
@@ -127,7 +129,9 @@ def padded_width(n_vectors: int, dtype: np.dtype) -> int:
     return -(-n_vectors // step) * step
 
 
-def multiply(V: np.ndarray, bias: np.ndarray, weights: Any, factors: Any, out: np.ndarray, block: Block, _: int) -> None:
+def multiply(
+    V: np.ndarray, bias: np.ndarray, weights: Any, factors: Any, out: np.ndarray, block: Block, _: int
+) -> None:
     """``out = (block * weights @ V + bias) * factors``, where ``weights`` and ``factors`` may be None.
 
     Sparse rows are summed in the type of ``bias``, and for them ``V`` may be padded.

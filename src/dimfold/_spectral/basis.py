@@ -3,17 +3,17 @@
 import itertools
 import math
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from dimfold._kernels import simd
 from dimfold._kernels.job import Job
 from dimfold._kernels.threads import run_parallel
+from dimfold._operators.products import as_reals
 from dimfold._spectral import tiles as kernels
 
-STAT=[0,0]
-import os
 _TILE_BYTES = 4096
 _WIDEST_BLOCK = 16
 
@@ -29,78 +29,89 @@ def basis_bytes(length: int, capacity: int, dtype: Any) -> int:
 
 
 def random_block(rng: np.random.Generator, shape: tuple[int, int], dtype: Any) -> np.ndarray:
-    block = rng.random(shape) - 0.5
+    block = rng.random(shape, np.finfo(dtype).dtype) - 0.5
     return block + 1j * (rng.random(shape) - 0.5) if np.dtype(dtype).kind == "c" else block
 
 
+class _Share(NamedTuple):
+    """One thread's tiles."""
+
+    thread: int
+    rows: slice
+    tiles: np.ndarray
+    own: tuple[np.ndarray, ...]
+    """The tiles and the scratch arrays, as the kernel takes them."""
+    products: np.ndarray
+    """Of all threads."""
+
+
 class Basis:
-    """Up to ``capacity`` orthonormal vectors, of which ``count`` are in use. Sums over them are in double precision."""
+    """Up to ``capacity`` orthonormal vectors, of which ``count`` are in use."""
 
     def __init__(self, length: int, capacity: int, dtype: Any, job: Job, rng: np.random.Generator) -> None:
         self.length, self.count, self.dtype = length, 0, np.dtype(dtype)
         self._job, self._rng = job, rng
         self._double = np.promote_types(dtype, np.float64)
         self._eps = float(np.finfo(dtype).eps)
+        self._lanes = simd.lanes(simd.register_bytes() // min(8, self.dtype.itemsize))
+        self._i = 1j if self.dtype.kind == "c" else None
         n_tiles, self._tile_length = _tiling(length, self.dtype)
         self._tiles = simd.aligned_zeros((n_tiles, capacity, self._tile_length), dtype)
-        self._lanes = simd.lanes(simd.register_bytes() // self.dtype.itemsize)
-        self._negligible = float(os.environ.get('X', 0.25)) * self._eps
-        self._shares: dict[int, list[tuple[np.ndarray, slice, np.ndarray]]] = {}
+        self._shares: dict[int, list[_Share]] = {}
+        self._n_recombined = 0
         self.newest = np.empty((length, 0), dtype)
-        """The block that was appended last, as columns."""
+        """The block that was appended last, as columns. The next overwrites it."""
 
-    def _in_parallel(self, function: Callable[[np.ndarray, slice, np.ndarray], Any], work: float) -> list[Any]:
-        """Call ``function(tiles, their rows, scratch)`` on each thread. ``work`` is nanoseconds per row."""
-        n_threads = min(self._job.threads_for(work * self.length), len(self._tiles))
+    def _shares_for(self, work: float) -> list[_Share]:
+        """``work`` is nanoseconds for each of the ``length`` entries."""
+        n_tiles, capacity, step = self._tiles.shape
+        n_threads = min(self._job.threads_for(work * self.length), n_tiles)
         if n_threads not in self._shares:
-            step = self._tile_length
-            cuts = [len(self._tiles) * thread // n_threads for thread in range(n_threads + 1)]
-            self._shares[n_threads] = [
-                (self._tiles[a:b], slice(a * step, b * step), simd.aligned_zeros((_WIDEST_BLOCK, step), self.dtype))
-                for a, b in itertools.pairwise(cuts)
-            ]
-        shares = self._shares[n_threads]
-        if n_threads == 1:
-            return [function(*shares[0])]
-        return run_parallel(lambda thread: function(*shares[thread]), n_threads)
+            small = (capacity + kernels.GROUP, _WIDEST_BLOCK)
+            products = np.zeros((3, n_threads, *small), self._double)
+            self._shares[n_threads] = shares = []
+            for thread in range(n_threads):
+                first, end = n_tiles * thread // n_threads, n_tiles * (thread + 1) // n_threads
+                tiles = self._tiles[first:end]
+                removed, inverse = np.zeros(small, self._double), np.zeros((_WIDEST_BLOCK,) * 2, self._double)
+                sums = as_reals(simd.aligned_zeros((_WIDEST_BLOCK, step), self.dtype))
+                own = (tiles, as_reals(tiles), removed, np.zeros(small, self.dtype), inverse, sums)
+                shares.append(_Share(thread, slice(first * step, end * step), tiles, own, products))
+        return self._shares[n_threads]
+
+    def _in_parallel(self, function: Callable[[_Share], Any], work: float) -> None:
+        shares = self._shares_for(work)
+        run_parallel(lambda thread: function(shares[thread]), len(shares))
 
     def _put(self, first: int, columns: np.ndarray) -> None:
-        columns = np.ascontiguousarray(columns)
-        self._in_parallel(lambda tiles, rows, _: kernels.put_columns(tiles, first, columns[rows]), columns.shape[1] / 2)
+        step = self._tile_length
+        for number, tile in enumerate(self._tiles):
+            stretch = columns[number * step : (number + 1) * step].T
+            tile[first : first + len(stretch), : stretch.shape[1]] = stretch
 
-    def _sweep(self, block: int, end: int, first: int, remove: Any = None, negligible: float = 0.0) -> np.ndarray:
-        """One pass over the basis, for vectors ``block:end``. Return the inner products of all up to ``end`` with them.
+    def _run(self, first: int, end: int, span: tuple[int, int, int], columns: np.ndarray) -> tuple[Any, Any, float]:
+        """Run stages of the kernel. Return the block's coefficients, all threads' inner products, and the growth."""
+        _, block, stop = span
+        shares, greatest = (
+            self._shares_for(0.012 * (stop - block) * self.dtype.itemsize / 4 * (stop + 20)),
+            0.01 / self._eps,
+        )
 
-        Those before ``first`` are left as zeros. Beforehand, the parts that an earlier sweep found are removed, except
-        ``negligible`` ones, which are zeroed in ``remove``.
-        """
-        width, group = end - block, kernels.GROUP
-        padded = (end + group, -(-width // group) * group)
-        coefficients = np.zeros(padded, self.dtype)
-        is_used = np.empty(0 if remove is None else -(-block // group), bool)
-        n_used = len(is_used) and kernels.select_groups(remove, block, negligible, coefficients, is_used)
+        def run_stages(stages: tuple[int, int, float], thread: int) -> float:
+            _, rows, _, own, products = shares[thread]
+            arrays = columns[rows], self.newest[rows], products
+            return kernels.orthonormalise(stages, span, *arrays, thread, own, self._lanes, self._i)
 
-        def by_kernel(tiles: np.ndarray, _: slice, scratch: np.ndarray) -> np.ndarray:
-            products = np.zeros(padded)
-            kernels.sweep(tiles, block, end, is_used, coefficients, first, products, scratch[: padded[1]], self._lanes)
-            return np.ascontiguousarray(products[:end, :width])
-
-        def by_blas(tiles: np.ndarray, *_: Any) -> np.ndarray:
-            products, used = np.zeros((end, width), self._double), slice(group * is_used.argmax() if n_used else 0, block)
-            if n_used:
-                tiles[:, block:end] -= coefficients[used, :width].T @ tiles[:, used]
-            products[first:] = (tiles[:, first:end] @ tiles[:, block:end].conj().swapaxes(1, 2)).sum(axis=0).conj()
-            return products
-
-        function = by_blas if self.dtype.kind == "c" else by_kernel
-        STAT[0] += n_used; STAT[1] += end - first
-        first_part, *others = self._in_parallel(function, 0.03 * padded[1] * (end - first + n_used + 4))
-        return sum(others, first_part)
-
-    def _normalise(self, block: int, inverse: np.ndarray) -> None:
-        inverse, columns = inverse.astype(self.dtype), simd.aligned_zeros((self.length, len(inverse)), self.dtype)
-        self._in_parallel(lambda tiles, rows, _: kernels.normalise(tiles, block, inverse, columns[rows]), len(inverse))
-        self.newest = columns
+        if len(shares) == 1:
+            growth = run_stages((first, end, greatest), 0)
+        else:
+            for stage in range(first, end):
+                growth = run_parallel(partial(run_stages, (stage, stage + 1, greatest)), len(shares))[0]
+        return (
+            shares[0].own[2][:stop, : stop - block].copy(),
+            shares[0].products,
+            growth if growth <= greatest else math.inf,
+        )
 
     def append(self, columns: np.ndarray, coupled: int = 0) -> np.ndarray:
         """Orthonormalise ``columns`` against the basis and add them. Return C with ``columns = vectors @ C``.
@@ -109,32 +120,35 @@ class Basis:
         random one, and fewer are added where the space is full.
         """
         block, width = self.count, columns.shape[1]
-        end = block + width
-        self._put(block, columns)
-        coefficients = self._sweep(block, end, coupled)
-        if not math.isfinite(coefficients[block:].trace().real):
-            raise ValueError("A product with the matrix is not finite. Divide the matrix by a large constant first.")
-        products = self._sweep(block, end, 0, coefficients)
-        factor = np.eye(width, dtype=self._double)
+        end, columns = block + width, np.ascontiguousarray(columns)
+        if self.newest.shape[1] != width:
+            self.newest = simd.aligned_zeros(columns.shape, self.dtype)
+        last_stage = kernels.NORMALISE + (end <= self.length)
+        coefficients, products, growth = self._run(kernels.PUT, last_stage, (coupled, block, end), columns)
+        if end > self.length or growth == math.inf:
+            if not np.isfinite(products[kernels.PUT, :, block:end, :width]).all():
+                raise ValueError(
+                    "A product with the matrix is not finite. Divide the matrix by a large constant first."
+                )
+            coefficients[block:], growth = np.eye(width), math.inf
 
-        # Cholesky QR, repeated while it magnifies what is left of the old vectors.
-        for attempt in range(3 if end <= self.length else 0):
-            gram = self._sweep(block, end, block, products, self._negligible)[block:]
-            coefficients[:block] += products[:block] @ factor if attempt else products[:block]
-            step, inverse = np.zeros((2, width, width), self._double)
-            growth = kernels.factorise(gram, products[block:], step, inverse)
-            if growth**2 * self._eps > 0.01:
-                break
-            self._normalise(block, inverse)
-            factor = step @ factor if attempt else step
-            if growth**2 * self._eps < max(1e-13, 16 * self._eps):
-                coefficients[block:], self.count = factor, end
+        # Cholesky QR is repeated while it magnifies what is left of the old vectors.
+        for attempt in itertools.count():
+            if growth * self._eps < max(1e-13, 16 * self._eps):
+                self.count = end
                 return coefficients
-            products = self._sweep(block, end, 0)
-
-        rest = self._append_singly(width) @ factor
-        rest[:block] += coefficients[:block]
-        return rest
+            if growth == math.inf or attempt == 3:
+                more = self._append_singly(width)
+            else:
+                more, _, growth = self._run(kernels.REMOVE_COUPLED, last_stage, (block, block, end), columns)
+                if growth == math.inf:
+                    more[block:] = np.eye(width)
+            more = more @ coefficients[block:]
+            more[:block] += coefficients[:block]
+            coefficients = more
+            if self.count > block or len(more) < end:
+                break
+        return coefficients
 
     def _append_singly(self, width: int) -> np.ndarray:
         """Finish ``append`` by Gram-Schmidt, a vector at a time: slow, but it copes with any rank."""
@@ -152,18 +166,18 @@ class Basis:
                     _, norm = self._project_one(row)
                 self._tiles[:, row] /= norm
                 self.count += 1
-        self._normalise(block, np.eye(self.count - block))
+        added = self._tiles[:, block : self.count].swapaxes(1, 2)
+        self.newest = added.reshape(len(added) * self._tile_length, self.count - block)[: self.length].copy()
         return coefficients
 
     def _project_one(self, row: int) -> tuple[np.ndarray, float]:
         """Orthogonalise one vector against all before it. Return what was removed, and the norm left: 0 if dependent."""
-        removed = np.zeros(row, self._double)
-        products = self._sweep(row, row + 1, 0)
-        negligible = max(products[row, 0].real * self._eps**2, float(np.finfo(self.dtype).tiny) / self._eps)
+        removed, negligible = np.zeros(row, self._double), float(np.finfo(self.dtype).tiny) / self._eps
         while True:
-            removed += products[:row, 0]
-            before, products = products[row, 0].real, self._sweep(row, row + 1, 0, products)
-            after = products[row, 0].real
+            parts, products, _ = self._run(kernels.REMOVE_COUPLED, kernels.NORMALISE, (row, row, row + 1), self.newest)
+            removed += parts[:row, 0]
+            before, after = products[kernels.REMOVE_COUPLED :, :, row, 0].sum(axis=1).real
+            negligible = max(negligible, before * self._eps**2)
             if after <= negligible or after > before / 2:
                 return removed, math.sqrt(after) if after > negligible else 0.0
 
@@ -177,26 +191,28 @@ class Basis:
         n_old, n_new = mixture.shape
         rest = slice(first + n_old, self.count if keep_rest else first + n_old)
         self.count = first + n_new + rest.stop - rest.start
-        transposed = np.ascontiguousarray(mixture.T, self.dtype)
+        # Rounding in float32 sums builds up from one restart to the next, so only the first few may use them.
+        self._n_recombined += 1
+        transposed = np.ascontiguousarray(mixture.T, self.dtype if self._n_recombined <= 2 else self._double)
 
-        def recombine_tiles(tiles: np.ndarray, *_: Any) -> None:
-            combined = np.empty((n_new, self._tile_length), self.dtype)
-            for tile in tiles:
+        def recombine_tiles(share: _Share) -> None:
+            combined = np.empty((n_new, self._tile_length), transposed.dtype)
+            for tile in share.tiles:
                 tile[first : first + n_new] = np.matmul(transposed, tile[first : first + n_old], out=combined)
                 tile[first + n_new : self.count] = tile[rest]
 
-        self._in_parallel(recombine_tiles, 0.03 * mixture.size)
+        self._in_parallel(recombine_tiles, 0.02 * mixture.size)
 
     def combinations(self, mixture: np.ndarray) -> np.ndarray:
         """The first ``len(mixture)`` vectors times ``mixture``, as the columns of a double-precision array."""
         step, mixture = self._tile_length, mixture.astype(self.dtype)
-        columns = np.empty((len(self._tiles) * step, mixture.shape[1]), self._double)
+        columns = simd.aligned_zeros((len(self._tiles) * step, mixture.shape[1]), self._double)
 
-        def combine_tiles(tiles: np.ndarray, rows: slice, _: Any) -> None:
-            for tile, out in zip(tiles, columns[rows].reshape(len(tiles), step, -1), strict=True):
+        def combine_tiles(share: _Share) -> None:
+            for tile, out in zip(share.tiles, columns[share.rows].reshape(len(share.tiles), step, -1), strict=True):
                 np.matmul(tile[: len(mixture)].T, mixture, out=out)
 
-        self._in_parallel(combine_tiles, 0.03 * mixture.size)
+        self._in_parallel(combine_tiles, 0.02 * mixture.size)
         return columns[: self.length]
 
 

@@ -92,9 +92,13 @@ def gram_matrix(matrix: Matrix, standardisation: Standardisation) -> np.ndarray:
     job.require(gram_matrix_memory(matrix), f"The covariance of {n:,} columns")
     stored, center, weights = standardisation.stored(matrix), standardisation.center, standardisation.weights
     mean = standardisation.stored_mean
-    if weights is not None and ((weights > 1e100) | ((0 < weights) & (weights < 1e-100))).any():
+    if weights is not None and ((weights > 1e100) | ((weights > 0) & (weights < 1e-100)) | (abs(mean) > 1e100)).any():
         # The products of the raw entries would overflow or underflow.
-        stored, mean, center = with_weights(stored, weights), mean * weights, None if center is None else center * weights
+        stored, mean, center = (
+            with_weights(stored, weights),
+            mean * weights,
+            None if center is None else center * weights,
+        )
         weights = None
     G = stored.reduce(
         _add_block,
@@ -106,7 +110,6 @@ def gram_matrix(matrix: Matrix, standardisation: Standardisation) -> np.ndarray:
     if center is not None:
         G -= np.outer(n_rows * (2 * mean - center), center)
     if weights is not None:
-        G[weights == 0] = G[:, weights == 0] = 0  # a constant column may have overflowed
         G *= weights
         G *= weights[:, None]
     G += G.T

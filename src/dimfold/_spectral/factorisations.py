@@ -116,9 +116,7 @@ class Factorisation(abc.ABC):
 class Lanczos(Factorisation):
     """``G V = V T + V+ E`` for a Hermitian G. The small matrix is T over E, and only its lower triangle is read."""
 
-    def __init__(
-        self, product: Product, n: int, capacity: int, dtype: Any, job: Job, rng: Any
-    ) -> None:
+    def __init__(self, product: Product, n: int, capacity: int, dtype: Any, job: Job, rng: Any) -> None:
         super().__init__((Basis(n, capacity, dtype, job, rng),), capacity)
         self._product = product
 

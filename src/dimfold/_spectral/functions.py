@@ -75,7 +75,9 @@ def _method(goal: Goal, work: Any, verbose: Any, max_iter: Any, start: Any) -> s
     return "auto" if work is None and max_iter is None and start is None else "lanczos"
 
 
-def _in_range(operator: Operator, goal: Goal, is_hermitian: bool, hidden_norm: float = 0.0) -> tuple[Operator, float, float]:
+def _in_range(
+    operator: Operator, goal: Goal, is_hermitian: bool, hidden_norm: float = 0.0
+) -> tuple[Operator, float, float]:
     """Try an operator of unknown size. Return it times a unit, the unit, and the size that its rounding follows.
 
     ``hidden_norm`` is the size of terms that cancel inside it.
@@ -138,7 +140,9 @@ def _composed(base: Operator, shift: Any, center: Any, scale: Any, goal: Goal) -
     operator = operator if center is None else Centred(operator, center)
     operator = operator if scale is None else Weighted(operator, 1 / scale)
     weights = 1 if scale is None else 1 / scale
-    removed = abs(shift) * np.max(weights) + (0 if center is None else math.sqrt(base.shape[0]) * safe_norm(center * weights))
+    removed = abs(shift) * np.max(weights) + (
+        0 if center is None else math.sqrt(base.shape[0]) * safe_norm(center * weights)
+    )
     return Subject(*_in_range(operator, goal, is_hermitian=False, hidden_norm=float(removed)))
 
 

@@ -54,7 +54,8 @@ def _plan(work: Work, k: int, width: int, capacity: int, dtype: np.dtype, job: J
     widest = max(width, min(16, 1 << (max(1, (capacity - k) // 6).bit_length() - 1)))
     capacity = n + widest if capacity >= n else capacity
     n_bytes = 6 * capacity**2 * work.dtype.itemsize + sum(
-        basis_bytes(length, capacity, dtype) + length * (k + 3 * widest) * work.dtype.itemsize for length in work.lengths
+        basis_bytes(length, capacity, dtype) + length * (k + 3 * widest) * work.dtype.itemsize
+        for length in work.lengths
     )
     n_steps = min(n / width, 2.6 * k / width + 40 / math.sqrt(width))
     sweep = sum(work.lengths) * dtype.itemsize * 0.7 * min(capacity, n_steps * width) * max(0.07, 0.012 * width)

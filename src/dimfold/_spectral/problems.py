@@ -109,7 +109,9 @@ class Hermitian(Problem):
 
     def suits_single_precision(self) -> bool:
         goal = self.goal
-        return self.operator.dtype.kind == "f" and goal.tol >= 1e-6 and goal.which != "smallest" and 1e-4 < self.norm < 1e7
+        return (
+            self.operator.dtype.kind == "f" and goal.tol >= 1e-6 and goal.which != "smallest" and 1e-4 < self.norm < 1e7
+        )
 
     def dense(self) -> np.ndarray:
         n = self.operator.shape[1]

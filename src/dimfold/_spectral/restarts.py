@@ -4,7 +4,7 @@ import math
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -107,7 +107,9 @@ def _look(factorisation: Factorisation, goal: Goal, allowed: Callable[[np.ndarra
     found, n_windows = ritz.values[order], max(0, n_active - width + 1)
     crowded = found[width - 1 :] - found[:n_windows] <= limits[order][:n_windows] / luck
     matters = (merits[:n_active] > least_merit + limits[:n_active])[order]
-    return _Look(ritz, locked, n_active, shortfall, bool((crowded & (matters[:n_windows] | matters[width - 1 :])).any()))
+    return _Look(
+        ritz, locked, n_active, shortfall, bool((crowded & (matters[:n_windows] | matters[width - 1 :])).any())
+    )
 
 
 def iterate(
@@ -151,7 +153,7 @@ def iterate(
             if factorisation.is_full:
                 goal.n_restarts += 1
                 room = factorisation.capacity - factorisation.n_locked - 2 * width
-                factorisation.compress(look.ritz.take(slice(_restart_size(look.n_active, room, width))))
+                factorisation.compress(look.ritz.take(_kept(look, goal, room, width)))
         if is_exact or not (look.may_hide_copies or is_biased):
             return Outcome(factorisation.vectors(look.locked, wanted), converged=True)
         factorisation.lock(look.locked, wanted)
@@ -166,9 +168,15 @@ def _blend(block: np.ndarray, hints: np.ndarray, rng: np.random.Generator) -> np
     return block + hints @ mixture
 
 
-def _restart_size(n_wanted: int, room: int, width: int) -> int:
+def _kept(look: _Look, goal: Goal, room: int, width: int) -> Any:
     """Ritz pairs beyond the wanted ones widen the gap that governs convergence, but each costs orthogonalisation."""
-    return min(room, max(n_wanted + (room - n_wanted) // 3, min(n_wanted + width, room), 1))
+    n_wanted, values = look.n_active, look.ritz.values
+    count = min(room, n_wanted + max((room - n_wanted) // 3, width))
+    if goal.which != "magnitude":
+        return slice(count)
+    # Both ends must make progress, though one be far from the wanted values.
+    rest, half = n_wanted + np.argsort(values[n_wanted:]), (count - n_wanted + 1) // 2
+    return np.unique(np.r_[:n_wanted, rest[:half], rest[::-1][: count - n_wanted - half]].astype(int))
 
 
 def _steps_to_next_look(plan: Plan, size: int, n_steps: int, shortfall: float, last_look: tuple[int, float]) -> int:

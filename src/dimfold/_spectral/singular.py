@@ -88,7 +88,9 @@ class Subject:
         cls, matrix: Matrix, moments: Moments, center: np.ndarray | None, scale: np.ndarray | None, min_columns: int
     ) -> "Subject":
         """``(matrix - center) / scale``. If most columns are empty, and ``min_columns`` are not, they are dropped."""
-        n_rows, used = matrix.shape[0], moments.n_nonzero > 0
+        n_rows, n_columns = matrix.shape
+        matrix.job.hold(80 * n_columns, f"Describing {n_columns:,} columns")
+        used = moments.n_nonzero > 0
         if center is not None:
             used |= center != 0
         if drops := matrix.is_sparse and min_columns <= np.count_nonzero(used) <= len(used) // 2:
@@ -130,7 +132,9 @@ def _tall_triplets(gram: Gram, method: str, start: np.ndarray | None) -> tuple[P
         pairs, finished, _ = solve_iteratively(singular, pairs)
     converged = finished and singular.accepts(pairs)
     is_zero = pairs.values + pairs.residuals <= goal.floor * singular.norm
-    pairs = replace(pairs, values=np.where(is_zero, 0, pairs.values), residuals=pairs.residuals + is_zero * pairs.values)
+    pairs = replace(
+        pairs, values=np.where(is_zero, 0, pairs.values), residuals=pairs.residuals + is_zero * pairs.values
+    )
     return pairs, converged, is_dense
 
 
@@ -160,7 +164,9 @@ def find_triplets(
         order = order[: int(np.searchsorted(np.cumsum(pairs.values[order] ** 2), goal.enough, "right")) + 1]
     if not np.array_equal(order, np.arange(len(pairs.values))):
         pairs = pairs.take(order)
-    right, left, scores = (pairs.left, pairs.vectors[0], pairs.images) if is_wide else (pairs.vectors[0], pairs.left, None)
+    right, left, scores = (
+        (pairs.left, pairs.vectors[0], pairs.images) if is_wide else (pairs.vectors[0], pairs.left, None)
+    )
     if right is not None:
         fix_signs(right, left, scores, job=goal.job)
         if subject.used is not None:
@@ -168,4 +174,6 @@ def find_triplets(
             right[~subject.used], right[subject.used] = 0, compact
     if scores is not None and subject.unit != 1:
         scores /= subject.unit
-    return Triplets(pairs.values / subject.unit, pairs.residuals / subject.unit, right, left, scores, converged, is_dense)
+    return Triplets(
+        pairs.values / subject.unit, pairs.residuals / subject.unit, right, left, scores, converged, is_dense
+    )

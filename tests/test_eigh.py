@@ -1,0 +1,75 @@
+import numpy as np
+import pytest
+import scipy.sparse
+from scipy.sparse.linalg import LinearOperator
+from spectral_checks import ROUTES, assert_eigenpairs, laplacian
+
+import dimfold
+
+routes = pytest.mark.parametrize("route", ROUTES.values(), ids=ROUTES)
+ends = pytest.mark.parametrize("which", ["largest", "smallest", "magnitude"])
+
+
+def test_cora_at_both_ends(data):
+    A = scipy.sparse.load_npz(data / "cora_graph.npz")
+    spectrum = np.linalg.eigvalsh(A.toarray().astype(float))[::-1]
+    for which in ("largest", "smallest", "magnitude"):
+        for dtype in (np.float32, np.float64):
+            result = dimfold.eigh(A.astype(dtype), 6, which=which)
+            assert result[0].dtype == result[1].dtype == dtype
+            assert_eigenpairs(A, result, which, spectrum=spectrum)
+
+
+def test_hermitian_input_with_random_phases(data):
+    phases = scipy.sparse.diags_array(np.exp(2j * np.pi * np.random.default_rng(0).random(1280)))
+    A = (phases @ scipy.sparse.load_npz(data / "mhd1280b.npz") @ phases.conj()).tocsr()
+    assert_eigenpairs(A, dimfold.eigh(A, 10))
+
+
+def test_world_grid_has_its_copies_at_both_ends(data):
+    A = scipy.sparse.load_npz(data / "wrld_1deg.npz")
+    values, _ = dimfold.eigh(A, 60, which="magnitude")
+    assert (np.isclose(values, 1, rtol=1e-6).sum(), np.isclose(values, -1, rtol=1e-6).sum()) == (42, 16)
+
+
+@routes
+@ends
+def test_disconnected_rings_repeat_every_value(route, which):
+    A = scipy.sparse.block_diag([laplacian(30, ring=True)] * 11, format="csr")
+    assert_eigenpairs(A, dimfold.eigh(A, 14, which=which, **route), which)
+
+
+def test_magnitude_waits_for_the_slower_end():
+    A = scipy.sparse.diags_array(np.r_[1, np.linspace(-1.0005, 0, 3000)]).tocsr()
+    assert dimfold.eigh(A, 1, which="magnitude", tol=1e-4)[0] == pytest.approx([-1.0005], abs=2e-4)
+
+
+@pytest.mark.parametrize("factor", [1e-170, 1, 1e170])
+def test_an_operator_of_any_size(factor):
+    d = np.linspace(-1, 2, 500) * factor
+    A = LinearOperator((500, 500), matvec=lambda x: d * x, dtype=float)
+    assert_eigenpairs(np.diag(d), dimfold.eigh(A, 3, which="smallest"), "smallest")
+
+
+def test_starts():
+    A = scipy.sparse.random_array((500, 500), density=0.02, rng=0)
+    A = (A + A.T).tocsr()
+    assert_eigenpairs(A, dimfold.eigh(A, 8, start=dimfold.eigh(A, 3)))
+    assert_eigenpairs(A, dimfold.eigh(A, 2, start=dimfold.eigh(A, 2, which="smallest")))
+    assert_eigenpairs(A, dimfold.eigh(A, 2, start=np.ones(500)))
+
+
+def test_a_matrix_that_is_not_symmetric_is_refused():
+    nearly = laplacian(5000, ring=False).tolil()
+    nearly[17, 4000] = 1e-6
+    for A in (nearly, np.triu(np.ones((4, 4))), np.array([[1, 1j], [1j, 1]])):
+        with pytest.raises(ValueError, match="not symmetric"):
+            dimfold.eigh(A, 1)
+    with pytest.raises(ValueError, match="square"):
+        dimfold.eigh(np.ones((4, 3)), 1)
+
+
+def test_running_out_of_restarts_is_an_error():
+    with pytest.raises(dimfold.ConvergenceError) as caught:
+        dimfold.eigh(laplacian(3000, ring=False), 3, max_iter=1)
+    assert caught.value.result[0] == pytest.approx([4] * 3, abs=0.1)
