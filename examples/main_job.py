@@ -46,7 +46,9 @@ def main(X, k):
         run(model, X)
         print(f"  variance explained  {model.explained_variance_ratio_.sum():.2%}")
         print(f"  singular values     {model.singular_values_[0]:.6g} down to {model.singular_values_[-1]:.6g}")
-        print(f"  largest residual    {model.residuals_.max():.1e} ({model.solver_} solver, {model.n_passes_} passes)")
+        found = model.singular_values_ > 0
+        residual = (model.residuals_[found] / model.singular_values_[found]).max(initial=0)
+        print(f"  largest residual    {residual:.1e} of its value ({model.solver_} solver, {model.n_passes_} passes)")
 
 
 if __name__ == "__main__":

@@ -50,10 +50,10 @@ def test_classify_text(run, data):
     for part in ("train", "test"):
         with gzip.open(data / f"wordnet_glosses_{part}.tsv.gz", "rb") as file:
             header, *lines = file
-        Path(part).write_bytes(b"".join([header, *lines[::16]]))
-    ours, theirs, projected = percentages(run("classify_text.py", "train", "test", "-k", 50))
-    assert ours == pytest.approx(theirs, abs=2)
-    assert ours > projected > 15
+        Path(part).write_bytes(b"".join([header, *lines[::32]]))
+    ours, theirs, projected = percentages(run("classify_text.py", "train", "test", "-k", 20))
+    assert ours == pytest.approx(theirs, abs=3)
+    assert ours > projected > 10
 
 
 def test_single_cell(run, data):

@@ -68,7 +68,7 @@ def start(code, before="", **environment):
 
 def finish(process):
     try:
-        output, errors = process.communicate(timeout=600)
+        output, errors = process.communicate(timeout=300)
     finally:
         process.kill()
     assert process.returncode == 0, errors
@@ -225,7 +225,8 @@ def test_forked_children_fit_even_while_the_parent_is_busy():
     with multiprocessing.get_context("fork").Pool(2, maxtasksperchild=1) as pool:
         results = pool.map_async(work, range(6), chunksize=1).get(timeout=200)
     done.set()
-    busy.join()
+    busy.join(100)
+    assert not busy.is_alive()
     report(same=[np.array_equal(result, expected) for result in results])
     """)
     assert result["same"] == [True] * 6
@@ -256,6 +257,42 @@ def test_eight_threads_share_one_model_and_leave_the_settings_alone():
     assert result["same"] == [True] * 16
     assert result["after"] == result["before"]
     assert 3 in result["after"]
+
+
+def test_blas_is_held_and_restored_whichever_threads_come_first_and_last():
+    result = run("""
+    import threadpoolctl
+    from scipy.sparse.linalg import LinearOperator
+    blas = threadpoolctl.ThreadpoolController().select(user_api="blas")
+    blas.limit(limits=3)
+    X, seen = matrix(200, 100), set()
+    inside, may_leave = threading.Event(), threading.Event()
+
+    def watched(v):
+        seen.add(min(pool["num_threads"] for pool in blas.info()))
+        return X @ v
+
+    def waiting(v):
+        inside.set()
+        may_leave.wait()
+        return watched(v)
+
+    def decompose(product):
+        dimfold.svd(LinearOperator(X.shape, product, lambda u: X.T @ u, dtype=float), 2)
+
+    def starting_another(v):
+        if not inside.is_set():
+            other.start()
+            inside.wait()
+        return watched(v)
+
+    other = threading.Thread(target=decompose, args=[waiting])
+    decompose(starting_another)
+    may_leave.set()
+    other.join()
+    report(during=sorted(seen), after=sorted({pool["num_threads"] for pool in blas.info()}))
+    """)
+    assert (result["during"], result["after"]) == ([1], [3])
 
 
 @pytest.mark.parametrize(

@@ -151,7 +151,8 @@ def _summary(model: Any, shape: tuple[int, int], seconds: float) -> str:
     else:
         lines.append(f"variance explained {model.explained_variance_ratio_.sum():.2%}")
     if hasattr(model, "residuals_"):
-        lines[-1] += f", largest residual {model.residuals_.max():.1e}"
+        relative = model.residuals_ / np.where(model.singular_values_ > 0, model.singular_values_, np.inf)
+        lines[-1] += f", largest relative residual {relative.max():.1e}"
     return "\n".join(lines)
 
 

@@ -16,7 +16,7 @@ from dimfold._estimators.truncated_svd import TruncatedSVD
 from dimfold._projection.distortion import distortion
 from dimfold._spectral.functions import eigh, svd
 
-_INPUT_TYPES = list(itertools.product((np.float64, np.float32), (np.int32, np.int64)))
+_INPUT_TYPES: list[tuple[Any, Any]] = list(itertools.product((np.float64, np.float32), (np.int32, np.int64)))
 # Products are compiled for each power of two that a number of components rounds up to.
 _COMPONENT_COUNTS = (2, 4, 8, 16, 32)
 # Dense kernels do not depend on the width, so a wider projection is rehearsed at this one.
@@ -37,9 +37,10 @@ def _rehearse_transform(model: Any, dtype: Any, index_dtype: Any) -> None:
             model.transform(_with_indices(row, index_dtype))
     if isinstance(model, RandomProjection):
         model.transform_one(np.zeros(1, index_dtype), np.ones(1, dtype))
-        model = copy.copy(model)
-        model.n_features_in_ = n_features = min(n_features, _WIDEST_DENSE)
-    for rows in (np.ones((1, n_features), dtype), np.ones((2, n_features), dtype, order="F")):
+        model, n_features = copy.copy(model), min(n_features, _WIDEST_DENSE)
+        model.__dict__.update(model._saved_state(), n_features_in_=n_features)
+    by_columns = np.ones((3, n_features), dtype, order="F")
+    for rows in (np.ones((1, n_features), dtype), by_columns, by_columns[:2]):  # each layout is a type of its own
         model.transform(rows)
 
 
@@ -64,11 +65,11 @@ def _rehearse_fits(dtype: Any, index_dtype: Any) -> None:
         {"kind": "signs", "density": 0.01},
         {"kind": "unit"},
     ):
-        projection = RandomProjection(2048, random_state=0, **options).fit(thin)  # type: ignore[arg-type]
+        projection = RandomProjection(2048, random_state=0, **options).fit(thin)
         _rehearse_transform(projection, dtype, index_dtype)
     distortion(thin, projection.transform(thin), n_pairs=10)
-    for model in (IncompletePCA(solver="em", tol=1), IncompletePCA(solver="newton", tol=1), SparsePCA()):
-        _rehearse_transform(model.fit(tall), dtype, index_dtype)
+    for other in (IncompletePCA(solver="em", tol=1), IncompletePCA(solver="newton", tol=1), SparsePCA()):
+        _rehearse_transform(other.fit(tall), dtype, index_dtype)
 
 
 def warmup(model: Any = None) -> None:
@@ -83,8 +84,6 @@ def warmup(model: Any = None) -> None:
     if not isinstance(model, Estimator):
         raise TypeError(f"warmup takes one of dimfold's estimators, fitted or loaded, not a {type(model).__name__}.")
     model._check_fitted()
-    model.n_components_  # noqa: B018 (decomposes after partial_fit)
-    quiet = copy.copy(model).set_params(progress=False).set_output(transform="default")
     for dtype, index_dtype in _INPUT_TYPES:
-        if quiet.n_features_in_ <= np.iinfo(index_dtype).max:
-            _rehearse_transform(quiet, dtype, index_dtype)
+        if model.n_features_in_ <= np.iinfo(index_dtype).max:
+            _rehearse_transform(model, dtype, index_dtype)

@@ -145,7 +145,7 @@ def scree(model: Any, *, ax: Axes | None = None) -> Axes:
         axes.set_ylabel(label, color=colour)
         axes.set_ylim(bottom=0)
         axes.yaxis.set_major_formatter(PercentFormatter(1))
-    ax.set_xlabel("Component")
+    ax.set(xlabel="Component", xlim=(-0.6, len(shares) - 0.4))
     ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
     return ax
 

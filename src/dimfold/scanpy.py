@@ -84,7 +84,7 @@ def pca(
     ``svd_solver``, ``chunked`` and ``chunk_size`` have no effect: the answer is always exact to ``tol``, and a backed
     matrix is always streamed within ``max_memory``.
     """
-    adata = data if isinstance(data, getattr(sys.modules.get("anndata"), "AnnData", ())) else None
+    adata: Any = data if isinstance(data, getattr(sys.modules.get("anndata"), "AnnData", ())) else None
     if adata is None and layer is not None:
         raise TypeError(f"layer needs an AnnData, not a {type(data).__name__}.")
     if adata is not None and copy:
@@ -93,7 +93,7 @@ def pca(
     mask_var = _mask_argument(adata, mask_var, use_highly_variable)
     mask = None if mask_var is None else _gene_mask(adata, mask_var, X.shape[1])
     if mask is not None:
-        X = X.tocsr() if scipy.sparse.issparse(X) and X.format != "csc" else X
+        X = X if getattr(X, "format", "csc") == "csc" else X.tocsr()  # other sparse formats cannot select columns
         X = getattr(X, "iloc", X)[:, mask]
     if n_comps is None:
         n_comps = max(1, min(_DEFAULT_COMPONENTS, min(X.shape) - 1))

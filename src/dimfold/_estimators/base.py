@@ -6,7 +6,7 @@ import inspect
 import os
 import reprlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import numpy as np
@@ -21,11 +21,11 @@ from dimfold._matrix.seam import Matrix
 
 # These describe the machine and the caller, not the model.
 _JOB_PARAMETERS = ("n_threads", "max_memory", "progress")
+_signature: Callable[[type], inspect.Signature] = functools.cache(inspect.signature)
 
 
-@functools.cache
 def default_parameters(estimator: type) -> dict[str, Any]:
-    return {name: parameter.default for name, parameter in inspect.signature(estimator).parameters.items()}
+    return {name: parameter.default for name, parameter in _signature(estimator).parameters.items()}
 
 
 def _not_fitted_error(message: str) -> NotFittedError:
