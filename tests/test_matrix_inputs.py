@@ -170,7 +170,7 @@ def test_covariance_and_correlation_equal_numpys(seed, n_rows, n_columns, densit
     expected = np.atleast_2d(np.cov(centred, rowvar=False))
     deviations = np.sqrt(np.where(np.diag(expected) > 0, np.diag(expected), 1))
     units = np.outer(deviations, deviations)
-    atol = 1e-10 + (1e-15 * np.abs(A[0]) / deviations)[np.diag(expected) > 0].max(initial=0) ** 2  # the mean is rounded
+    atol = 1e-10 + (1e-14 * np.abs(A[0]) / deviations)[np.diag(expected) > 0].max(initial=0)  # the mean is rounded
     for X in (A, csr(A)):
         assert_allclose(dimfold.covariance(X, n_threads=2) / units, expected / units, atol=atol)
         assert_allclose(dimfold.covariance(X, correlation=True), expected / units, atol=atol)

@@ -77,7 +77,7 @@ class _Process:
         self.tasks: queue.SimpleQueue[_Task[Any]] = queue.SimpleQueue()
         self.n_workers = 0
         self.n_blas_users = 0
-        self.blas_limit: Any = None
+        self.blas_threads: list[int] = []  # the caller's settings, while they are overridden
 
     def submit(self, tasks: list[_Task[T]]) -> None:
         with self.lock:
@@ -97,8 +97,8 @@ _process = _Process()
 
 def _after_fork() -> None:
     global _process
-    if _process.n_blas_users:
-        _process.blas_limit.restore_original_limits()
+    if _process.blas_threads:
+        _set_blas_threads(_process.blas_threads)
     _process = _Process()
     _granted_cpus.cache_clear()
 
@@ -138,8 +138,14 @@ def run_interruptibly(function: Callable[[], T]) -> T:
 
 
 @functools.cache
-def _blas_libraries() -> threadpoolctl.ThreadpoolController:
-    return threadpoolctl.ThreadpoolController().select(user_api="blas")
+def _blas_libraries() -> list[Any]:
+    return threadpoolctl.ThreadpoolController().select(user_api="blas").lib_controllers
+
+
+def _set_blas_threads(counts: list[int]) -> None:
+    for library, count in zip(_blas_libraries(), counts, strict=True):
+        # Recent threadpoolctl ignores every thread but the first that sets OpenBLAS's limit. Here any thread must.
+        getattr(library, "_real_set_num_threads", library.set_num_threads)(count)
 
 
 @contextlib.contextmanager
@@ -148,7 +154,8 @@ def serial_blas() -> Iterator[None]:
     process = _process
     with process.lock:
         if process.n_blas_users == 0:
-            process.blas_limit = _blas_libraries().limit(limits=1)
+            process.blas_threads = [library.get_num_threads() for library in _blas_libraries()]
+            _set_blas_threads([1] * len(process.blas_threads))
         process.n_blas_users += 1
     try:
         yield
@@ -156,4 +163,5 @@ def serial_blas() -> Iterator[None]:
         with process.lock:
             process.n_blas_users -= 1
             if process.n_blas_users == 0:
-                process.blas_limit.restore_original_limits()
+                _set_blas_threads(process.blas_threads)
+                process.blas_threads = []

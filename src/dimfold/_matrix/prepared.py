@@ -23,6 +23,7 @@ class Prepared(Matrix):
         self._inner, self._prepare = inner, prepare
         self.job, self.dtype, self.is_sparse, self.n_entries = inner.job, inner.dtype, inner.is_sparse, inner.n_entries
         self.shape = (inner.shape[0], n_columns)
+        self.sum_cost = inner.sum_cost
         self.read_cost = inner.read_cost + (2.0 if inner.is_sparse else 0.4)
 
     def _forward(self, function: Any, max_entries: int | None = None, **options: Any) -> tuple[Any, dict[str, Any]]:

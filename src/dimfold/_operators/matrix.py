@@ -86,7 +86,8 @@ class MatrixOperator(Operator):
 
     def cost(self, width: int) -> float:
         matrix = self.matrix
-        return matrix.n_entries * (entry_cost(matrix, width) + matrix.read_cost) + (4 + width / 4) * sum(self.shape)
+        vectors = (4 + width / 4) * sum(self.shape) + 8 * self.shape[1] * width * matrix.sum_cost
+        return matrix.n_entries * (entry_cost(matrix, width) + matrix.read_cost) + vectors
 
     def _working(self, block: np.ndarray) -> np.ndarray:
         """Contiguous, and of the type to compute in."""

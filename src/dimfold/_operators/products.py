@@ -8,6 +8,7 @@ ask for the coming rows themselves. Where the vectors are too large for the cach
 that they will need next.
 """
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -113,6 +114,7 @@ def as_reals(array: np.ndarray) -> np.ndarray:
     return array.view(array.real.dtype) if array.dtype.kind == "c" else array
 
 
+@functools.cache
 def _lanes_for(n_reals: int, most: int = 16) -> tuple[int, ...]:
     return simd.lanes(min(most, max(4, 1 << (n_reals - 1).bit_length())))
 
@@ -122,6 +124,7 @@ def _is_far(vectors: np.ndarray) -> bool:
     return vectors.nbytes > CACHE_BYTES and vectors.strides[0] >= 64
 
 
+@functools.cache
 def padded_width(n_vectors: int, dtype: np.dtype) -> int:
     """The columns that a sum over sparse rows must have for ``n_vectors``: a whole number of SIMD vectors."""
     reals = 2 if dtype.kind == "c" else 1

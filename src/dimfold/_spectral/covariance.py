@@ -76,7 +76,11 @@ def gram_matrix_cost(matrix: Matrix) -> float:
     """Rough nanoseconds on one thread."""
     n_rows, n_columns = matrix.shape
     row_cost = min(_row_costs(n_columns, matrix.n_entries / n_rows))
-    return n_rows * row_cost + matrix.n_entries * matrix.read_cost + 6 * n_columns**2
+    return (
+        n_rows * row_cost
+        + matrix.n_entries * matrix.read_cost
+        + n_columns**2 * (8 * matrix.sum_cost + min(60, 4 + n_columns / 100))
+    )
 
 
 def gram_matrix_memory(matrix: Matrix) -> int:

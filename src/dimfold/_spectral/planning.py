@@ -15,11 +15,11 @@ import numpy as np
 from dimfold._kernels.job import Job
 from dimfold._spectral.basis import basis_bytes
 
-_PYTHON_PER_STEP = 70_000
+_PYTHON_PER_STEP = 35_000
 
 
 def eigh_cost(size: int) -> float:
-    return 0.08 * size**3 + 65 * size**2 + 30_000
+    return 0.08 * size**3 + 65 * size**2 + 80_000
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,6 @@ class Plan:
     step_cost: float
     cost: float
     """A guess for the whole run."""
-    max_steps: float = math.inf
 
 
 def _plan(work: Work, k: int, width: int, capacity: int, dtype: np.dtype, job: Job) -> Plan:

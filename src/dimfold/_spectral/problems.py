@@ -12,7 +12,7 @@ from dimfold._operators.base import Operator
 from dimfold._spectral import tall
 from dimfold._spectral.basis import orthonormalised
 from dimfold._spectral.factorisations import Bidiagonalisation, Factorisation, Lanczos, lapack
-from dimfold._spectral.planning import Plan, Work
+from dimfold._spectral.planning import Plan, Work, choose_plan
 from dimfold._spectral.restarts import Goal
 
 EPS = float(np.finfo(np.float64).eps)
@@ -45,6 +45,13 @@ class Problem(abc.ABC):
 
     def __init__(self, operator: Operator, goal: Goal, norm: float = 0.0) -> None:
         self.operator, self.goal, self.norm = operator, goal, norm
+        self._plans: dict[tuple[int, type | None], Plan] = {}
+
+    def plan(self, dtype: type | None = None) -> Plan:
+        goal = self.goal
+        if (goal.k, dtype) not in self._plans:
+            self._plans[goal.k, dtype] = choose_plan(self.work, goal.k, goal.which, goal.job, goal.work, dtype)
+        return self._plans[goal.k, dtype]
 
     @abc.abstractmethod
     def factorisation(self, plan: Plan) -> Factorisation: ...
@@ -73,8 +80,10 @@ class Problem(abc.ABC):
         return False
 
     def _counted(self, product: Callable[[np.ndarray], np.ndarray], count: int = 1) -> Any:
+        goal = self.goal  # a closure over self would be a cycle, which keeps the caller's matrix until a collection
+
         def multiply(block: np.ndarray) -> np.ndarray:
-            self.goal.n_products += count * block.shape[1]
+            goal.n_products += count * block.shape[1]
             return product(block)
 
         return multiply

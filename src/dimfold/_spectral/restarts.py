@@ -117,13 +117,14 @@ def iterate(
     goal: Goal,
     plan: Plan,
     allowed: Callable[[np.ndarray], np.ndarray],
-    hints: np.ndarray | None = None,
+    hints: np.ndarray | None,
+    gives_up: Callable[[float], bool],
 ) -> Outcome:
     """Run until the best k pairs have residuals within ``allowed(values)`` and no better one can be hiding.
 
-    The columns of ``hints`` are worth starting from. It gives up at ``goal.max_restarts`` or after ``plan.max_steps``.
+    The columns of ``hints`` are worth starting from. It stops short at ``goal.max_restarts``, or if ``gives_up(cost)``.
     """
-    basis, n_steps = factorisation.bases[0], 0
+    basis, n_steps, looks_cost = factorisation.bases[0], 0, 0.0
     width = plan.width if hints is None else min(plan.widest, max(plan.width, 1 << (hints.shape[1] - 1).bit_length()))
     while True:
         width = min(width, basis.length - basis.count)
@@ -135,7 +136,10 @@ def iterate(
         if is_biased := hints is not None:
             block, hints = _blend(block, hints, goal.rng), None
         factorisation.begin(block)
-        next_look, last_look = n_steps + 1, (n_steps, 0.0)
+        next_look, last_look = (
+            n_steps + _steps_to_first_look(plan, goal.k - factorisation.n_locked, width),
+            (n_steps, 0.0),
+        )
         while True:
             factorisation.step()
             n_steps += 1
@@ -143,10 +147,13 @@ def iterate(
             if not (is_exact or factorisation.is_full or (has_enough and n_steps >= next_look)):
                 continue
             look = _look(factorisation, goal, allowed, width)
+            looks_cost += eigh_cost(factorisation.size)
             wanted = look.ritz.take(slice(look.n_active))
             if is_exact or look.shortfall <= 1:
                 break
-            if n_steps >= plan.max_steps or (factorisation.is_full and goal.n_restarts >= goal.max_restarts):
+            if gives_up(looks_cost + n_steps * plan.step_cost) or (
+                factorisation.is_full and goal.n_restarts >= goal.max_restarts
+            ):
                 return Outcome(factorisation.vectors(look.locked, wanted), converged=False)
             next_look = n_steps + _steps_to_next_look(plan, factorisation.size, n_steps, look.shortfall, last_look)
             last_look = (n_steps, look.shortfall)
@@ -179,11 +186,18 @@ def _kept(look: _Look, goal: Goal, room: int, width: int) -> Any:
     return np.unique(np.r_[:n_wanted, rest[:half], rest[::-1][: count - n_wanted - half]].astype(int))
 
 
+def _steps_to_first_look(plan: Plan, n_wanted: int, width: int) -> int:
+    """Only an easy spectrum converges in fewer steps, so an early look must be cheap against a step."""
+    return int(
+        min(n_wanted / width * 1.7 + 6, n_wanted / width + 2 + 4 * eigh_cost(n_wanted + 2 * width) / plan.step_cost)
+    )
+
+
 def _steps_to_next_look(plan: Plan, size: int, n_steps: int, shortfall: float, last_look: tuple[int, float]) -> int:
     """Balance the cost of looking against that of steps past the end, and look sooner if the end is in sight."""
     steps = math.sqrt(4 * n_steps * eigh_cost(size) / plan.step_cost)
     last_steps, last_shortfall = last_look
     if shortfall < last_shortfall:
         predicted = math.log(shortfall) / math.log(last_shortfall / shortfall) * (n_steps - last_steps)
-        steps = min(predicted + 0.5, max(steps, min(predicted / 3, n_steps / 4)))
+        steps = min(0.9 * predicted + 0.7, max(steps, min(predicted / 2, n_steps / 3)))
     return max(1, round(steps))

@@ -11,22 +11,27 @@ _TIE = 1e-3
 _RUN = 256
 
 
+@kernel(inline=True)
+def _square(number: complex) -> float:
+    return number.real * number.real + number.imag * number.imag
+
+
 @kernel
 def _find_leaders(vectors: np.ndarray, peaks: np.ndarray, leaders: np.ndarray) -> None:
-    """``peaks[r]`` takes the largest sizes in run r of the rows, so that only one run a column is read again."""
+    """``peaks[r]`` takes the largest squares in run r of the rows, so that only one run a column is read again."""
     for row in range(len(vectors)):
         entries, peak = vectors[row], peaks[row // _RUN]
         for column in range(len(peak)):
-            size = abs(entries[column])
+            size = _square(entries[column])
             peak[column] = size if size > peak[column] else peak[column]
     for column in range(len(leaders)):
         threshold = 0.0
         for run in range(len(peaks)):
-            threshold = max(threshold, (1 - _TIE) * peaks[run, column])
+            threshold = max(threshold, (1 - _TIE) ** 2 * peaks[run, column])
         row = 0
         while peaks[row // _RUN, column] < threshold:
             row += _RUN
-        while abs(vectors[row, column]) < threshold:
+        while _square(vectors[row, column]) < threshold:
             row += 1
         leaders[column] = vectors[row, column]
 

@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from dimfold._matrix.seam import InMemory
 from dimfold._operators.matrix import MatrixOperator
 from dimfold._spectral.basis import orthonormalised
 from dimfold._spectral.factorisations import lapack
-from dimfold._spectral.planning import Plan, choose_plan, eigh_cost
+from dimfold._spectral.planning import Plan, eigh_cost
 from dimfold._spectral.problems import Hermitian, Pairs, Problem
 from dimfold._spectral.restarts import iterate
 
@@ -27,12 +28,9 @@ class Solution(NamedTuple):
     is_dense: bool = False
 
 
-def plan_for(problem: Problem, dtype: type | None = None) -> Plan:
-    goal = problem.goal
-    return choose_plan(problem.work, goal.k, goal.which, goal.job, goal.work, dtype)
-
-
-def _run(problem: Problem, plan: Plan, margin: float, guess: Pairs | None) -> Solution:
+def _run(
+    problem: Problem, plan: Plan, margin: float, guess: Pairs | None, gives_up: Callable[[float], bool]
+) -> Solution:
     goal, job = problem.goal, problem.goal.job
     purpose = f"Finding {goal.k} vectors of length {problem.work.lengths[-1]:,}"
     job.require(plan.n_bytes + problem.work.product_memory(plan.widest), purpose)
@@ -43,7 +41,9 @@ def _run(problem: Problem, plan: Plan, margin: float, guess: Pairs | None) -> So
             is_good = guess.residuals <= min(1, 2 * margin) * problem.reachable_limits(guess.values)
             factorisation.adopt(guess.values[is_good], guess.take(is_good).vectors)
             hints = None if is_good.all() else guess.vectors[0][:, ~is_good]
-        outcome = iterate(factorisation, goal, plan, lambda values: margin * problem.reachable_limits(values), hints)
+        outcome = iterate(
+            factorisation, goal, plan, lambda values: margin * problem.reachable_limits(values), hints, gives_up
+        )
         del factorisation
     with job.holding(sum(vectors.nbytes for vectors in outcome.vectors), purpose):
         return Solution(problem.verify(outcome.vectors), outcome.converged)
@@ -67,14 +67,19 @@ def _polished(problem: Problem, pairs: Pairs) -> Pairs:
     return pairs
 
 
-def solve_iteratively(problem: Problem, guess: Pairs | None = None, budget: float = math.inf) -> Solution:
-    """Iterate, verify, and iterate again on the pairs that fail. It gives up at a cost of ``budget``."""
-    plan = plan_for(problem)
+def solve_iteratively(
+    problem: Problem, guess: Pairs | None = None, budget: float = math.inf, has_alternative: Callable[[], bool] = bool
+) -> Solution:
+    """Iterate, verify, and iterate again on the pairs that fail.
+
+    Past a cost of ``budget`` it gives up, if it ``has_alternative``.
+    """
+    plan = problem.plan()
     attempts = [(plan, margin) for margin in _MARGINS]
     if guess is None and problem.suits_single_precision() and plan.cost > float(os.environ.get("SINGLE", 2e7)):
-        attempts.insert(0, (plan_for(problem, np.float32), _SINGLE_PRECISION_MARGIN))
+        attempts.insert(0, (problem.plan(np.float32), _SINGLE_PRECISION_MARGIN))
     for plan, margin in attempts:
-        solution = _run(problem, replace(plan, max_steps=budget / plan.step_cost), margin, guess)
+        solution = _run(problem, plan, margin, guess, lambda cost: cost > budget and has_alternative())
         if solution.finished and plan.dtype == np.float32:
             solution = solution._replace(pairs=_polished(problem, solution.pairs))
         guess = solution.pairs
@@ -111,8 +116,8 @@ def solve_formed(problem: Hermitian, matrix: np.ndarray) -> Pairs:
     if goal.enough is None and len(matrix) > 150:
         formed, eigh_fits = _Formed(matrix, problem), job.fits(_eigh_memory(problem))
         with job.holding(matrix.nbytes, purpose):
-            if plan_for(formed).cost < _eigh_cost(problem) / 2 or not eigh_fits:
-                pairs, finished, _ = solve_iteratively(formed, budget=_eigh_cost(problem) if eigh_fits else math.inf)
+            if formed.plan().cost < _eigh_cost(problem) / 2 or not eigh_fits:
+                pairs, finished, _ = solve_iteratively(formed, None, _eigh_cost(problem), lambda: eigh_fits)
                 if finished and formed.accepts(pairs):
                     return pairs
     job.require(_eigh_memory(problem), purpose)
@@ -122,6 +127,10 @@ def solve_formed(problem: Hermitian, matrix: np.ndarray) -> Pairs:
         goal.k = min(len(values), int(np.searchsorted(np.cumsum(values[order]), goal.enough, "right")) + 1)
     values, vectors = values[order[: goal.k]], np.ascontiguousarray(vectors[:, order[: goal.k]])
     return Pairs(values, (vectors,), np.linalg.norm(matrix @ vectors - vectors * values, axis=0))
+
+
+def _dense_fits(problem: Hermitian) -> bool:
+    return problem.goal.job.fits(max(problem.dense_memory(), _eigh_memory(problem)))
 
 
 def _solve_densely(problem: Hermitian) -> Solution:
@@ -139,22 +148,22 @@ def solve(problem: Hermitian, method: str = "auto", guess: Pairs | None = None) 
     goal, job = problem.goal, problem.goal.job
     job.use_blas()
     budget = math.inf
-    if method == "auto" and job.fits(max(problem.dense_memory(), _eigh_memory(problem))):
+    if method == "auto":
         n, forming = problem.operator.shape[1], problem.dense_cost()
         decomposing = _eigh_cost(problem)
         if goal.which != "smallest" and goal.enough is None:
             decomposing = min(decomposing, n * n * (2.5 * goal.k + 150) * 0.04 + 4 * eigh_cost(2 * goal.k + 60) + 3e6)
         budget = forming / job.threads_for(forming) + decomposing
-        plan = plan_for(problem)
+        plan = problem.plan()
         fits = job.fits(plan.n_bytes + problem.work.product_memory(plan.widest))
-        if not fits or budget < plan.cost * (8 if goal.which == "smallest" else 1.2):
+        if (not fits or budget < plan.cost * (8 if goal.which == "smallest" else 1)) and _dense_fits(problem):
             method = "dense"
     if method == "dense":
         solution = _solve_densely(problem)
         if problem.accepts(solution.pairs) or not problem.can_improve(solution.pairs):
             return solution
         return solve_iteratively(problem, solution.pairs)
-    solution = solve_iteratively(problem, guess, 1.5 * budget)
+    solution = solve_iteratively(problem, guess, 1.5 * budget, lambda: _dense_fits(problem))
     if not solution.finished and goal.n_restarts < goal.max_restarts:
         return solve(problem, "dense")
     return solution
