@@ -306,6 +306,13 @@ def test_tied_features_keep_the_count_and_the_first_wins(B, solver, count):
     assert supports_of(SparsePCA(1, nonzeros=count, solver=solver).fit(X)) == [list(range(10, 10 + count))]
 
 
+def test_a_component_past_the_rank_keeps_unit_length_beside_constant_features():
+    X = np.array([[0.0, 1, 1, 0, 1, 1], [0, 0, 0, 0, 0, 1]])
+    model = SparsePCA(2, nonzeros=5).fit(X)
+    assert_allclose(np.linalg.norm(model.components_, axis=1), 1)
+    assert_allclose(model.explained_variance_ratio_, [1, 0], atol=1e-12)
+
+
 def test_as_many_components_as_features(B):
     model = SparsePCA(12, nonzeros=3).fit(B[:, :12])
     assert_allclose(model.explained_variance_, adjusted_by_qr(B[:, :12], model.components_), atol=1e-10)

@@ -21,7 +21,7 @@ VARIABLE_GENE_COUNTS = [318, 237, 56, 65, 174]
 
 def variable_genes() -> Any:
     X = workloads.load("pbmc")
-    return X[:, np.sort(np.argsort(-dimfold.column_stats(X).variance)[: workloads.sized(500, 200)])]
+    return X[:, np.sort(np.argsort(-dimfold.column_stats(X).variance)[:500])]
 
 
 def our_fit(k: int, nonzeros: Any, solver: str = "auto") -> Contender:
@@ -67,7 +67,7 @@ FITS = [
         "sparse-pca/variable-genes",
         "`SparsePCA(5)` of the 500 most variable genes of `pbmc`, at scikit-learn's counts",
         load=variable_genes,
-        ours=our_fit(5, workloads.sized(VARIABLE_GENE_COUNTS, 10)),
+        ours=our_fit(5, VARIABLE_GENE_COUNTS),
         peers={"scikit-learn": sklearn_fit(5)},
         error=unexplained,
         targets=[speedup(1, 20)],
