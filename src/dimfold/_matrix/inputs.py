@@ -27,7 +27,7 @@ def as_matrix(
 ) -> Matrix:
     """Check ``X`` and bind it to ``job``. The rows of a source or a Dask array are checked as they are read.
 
-    ``canonical=False`` lets sparse rows stay unsorted and hold duplicates. ``once`` says that one pass is likely.
+    ``canonical=False`` lets sparse rows keep their duplicates. ``once`` says that one pass is likely.
     """
     checks: dict[str, Any] = {"name": name, "allow_complex": allow_complex, "canonical": canonical}
     matrix: Matrix

@@ -131,7 +131,7 @@ def _dialect(file: File, header: bool | None) -> _Dialect:
             return True
         return width > 1 and len(filled) == 1 and bool(record[0].strip())
 
-    pairs = zip(records, [*records[1:], []], strict=True)
+    pairs: Any = zip(records, [*records[1:], []], strict=True)
     start = next((number for number, pair in enumerate(pairs) if not is_preamble(*pair)), len(records))
     if start == len(records):
         raise ValueError("it holds no rows of numbers")

@@ -26,7 +26,7 @@ T = TypeVar("T")
 
 _FAN_IN = 4
 _MOST_GATHERED_BYTES = 32_000_000
-# Nanoseconds to check an entry again; then, in this process and on a cluster, for a chunk's tasks and a byte of its sum.
+# Nanoseconds to check an entry again; and, in this process or not, for a chunk's tasks and for a byte of its sum.
 _ENTRY_COST = 0.7
 _CHUNK_COSTS = {True: 1_000_000, False: 8_000_000}
 _SUM_COSTS = {True: 2.0, False: 5.0}
