@@ -25,7 +25,7 @@ def block_options(matrix: Matrix, entry_bytes: float, memory: float = 0, most: i
     wanted, n_threads = min(most or size, _MOST_BLOCK_ENTRIES), job.threads_for(10 * size)
     each_thread = job.room(n_threads * (memory + wanted * entry_bytes)) / n_threads
     max_entries = min(wanted, max(_LEAST_BLOCK_ENTRIES, int((each_thread - memory) / entry_bytes)))
-    return {"memory": memory + max_entries * entry_bytes, "max_entries": max_entries}
+    return {"memory": int(memory + max_entries * entry_bytes), "max_entries": max_entries}
 
 
 def _refuse_duplicates(rows: np.ndarray, columns: np.ndarray, first_row: int) -> NoReturn:
