@@ -70,6 +70,7 @@ def test_version_1_files_still_give_their_answers(name, mmap):
     assert_allclose(model.inverse_transform(scores), known[name]["inverse_transform"], atol=1e-6)
     if "score" in known[name]:
         assert model.score(X) == pytest.approx(known[name]["score"])
+    assert vars(model).keys() == vars(clone(model).fit(X)).keys()  # load must supply whatever a fit has gained since
 
 
 @given(

@@ -118,10 +118,6 @@ class Estimator:
         self._check_width(matrix)
         return matrix
 
-    def _check_features(self, X: Any, matrix: Matrix) -> None:
-        self._check_names(X)
-        self._check_width(matrix)
-
     def _check_names(self, X: Any) -> None:
         if "feature_names_in_" in self.__dict__:
             check_same_names(self.feature_names_in_, column_names(X))
