@@ -20,7 +20,7 @@ def hashed() -> csr_matrix:
 
 
 def spread(X: Any, Y: np.ndarray) -> float:
-    """The root mean square of the relative error in squared distance. Theory gives sqrt(2 / D)."""
+    """The root mean square of the relative error in squared distance. Theory gives sqrt(2 / D), and more for Li's."""
     return float(np.sqrt(np.mean((dimfold.distortion(X, Y).ratios - 1) ** 2)))
 
 
@@ -59,8 +59,10 @@ def mkl_stored(X: Any) -> Callable[[], Any]:
     return partial(product, X, R)
 
 
-def case(name: str, title: str, ours: Contender, peers: dict[str, Contender], *targets: Target, D: int = 256) -> Case:
-    return Case(f"projection/{name}", title, ours, hashed, peers, targets=targets, error=spread, max_error=2.5 / D**0.5)
+def case(
+    name: str, title: str, ours: Contender, peers: dict[str, Contender], *targets: Target, max_error: float = 0.1
+) -> Case:
+    return Case(f"projection/{name}", title, ours, hashed, peers, targets=targets, error=spread, max_error=max_error)
 
 
 def one_row() -> csr_matrix:
@@ -83,7 +85,9 @@ CASES = [
         {"scikit-learn, `transform` only": sklearn_stored},
         speedup(10, 25),
     ),
-    case("sparse-1024", "`RandomProjection(1024)` of `hashed`", ours(1024), sklearn(1024), speedup(8, 20), D=1024),
+    case(
+        "sparse-1024", "`RandomProjection(1024)` of `hashed`", ours(1024), sklearn(1024), speedup(8, 20), max_error=0.05
+    ),
     case(
         "signs",
         '`RandomProjection(256, kind="signs")` of `hashed`',
@@ -92,7 +96,14 @@ CASES = [
         speedup(3, 8),
     ),
     case("achlioptas", "The same with `density=1/3`", ours(256, kind="signs", density=1 / 3), {}),
-    case("li", 'The same with `density="auto"`', ours(256, kind="signs", density="auto"), sklearn(256), speedup(1, 3)),
+    case(
+        "li",
+        'The same with `density="auto"`',
+        ours(256, kind="signs", density="auto"),
+        sklearn(256),
+        speedup(1, 3),
+        max_error=0.25,
+    ),
     case(
         "gaussian",
         '`RandomProjection(256, kind="gaussian")` of `hashed`',

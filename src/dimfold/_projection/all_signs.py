@@ -9,6 +9,7 @@ from dimfold._projection.intrinsics import stack_array, with_sign_flips
 from dimfold._projection.row_checks import in_order, row_range, store_part
 
 _CHUNK = 64
+_LOOKAHEAD = 256
 _N_WORDS = 16 * _CHUNK
 
 
@@ -56,6 +57,8 @@ def project_all_signs(
                 n = min(_CHUNK, end - chunk)
                 for entry in range(0, n, 16):
                     keys = keys_of(stream, simd.load_first(indices, chunk + entry, n - entry, SIXTEEN))
+                    simd.prefetch(indices, chunk + entry + _LOOKAHEAD)
+                    simd.prefetch(data, chunk + entry + _LOOKAHEAD)
                     simd.store(low, entry, keys[0])
                     simd.store(high, entry, keys[1])
                 for entry in range(n):

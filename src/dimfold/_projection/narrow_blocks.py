@@ -82,7 +82,7 @@ def project_narrow_blocks(
     width, n_wider = n_components // n_blocks, n_components % n_blocks
     group_blocks = min(_GROUP_BLOCKS, _GROUP_COLUMNS // (width + (n_wider > 0)) // 8 * 8)
     n_rows = len(indptr) - 1
-    last_entry = row_range(indptr, indices, n_rows - 1)[1] if n_rows else 0
+    last_entry = min(indptr[n_rows], len(indices))
     faults = 0
     for first_block in range(0, n_blocks, group_blocks):
         count = min(group_blocks, n_blocks - first_block)
@@ -98,7 +98,7 @@ def project_narrow_blocks(
         for column in range(_GROUP_COLUMNS, _NEGATIVE, 16):
             _clear(sums, column)
 
-        chunk = chunk_end = np.intp(indptr[0])  # a chunk runs across rows, to keep the vectors full
+        chunk = chunk_end = int(indptr[0])  # a chunk runs across rows, to keep the vectors full
         for row in range(n_rows):
             entry, end = row_range(indptr, indices, row)
             if first_block == 0 and not in_order(indices, entry, end, n_features):
