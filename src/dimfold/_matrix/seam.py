@@ -27,8 +27,9 @@ _LEAST_DENSE_ROWS = 256
 class Matrix(abc.ABC):
     """Checked rows, bound to a job.
 
-    Its blocks hold finite numbers. Sparse ones have indices in range, in any order but without duplicates (unless the method
-    asked for less); dense ones have type ``dtype``. A function copies what it keeps: a block's memory is used again.
+    Its blocks hold finite numbers. Sparse ones have indices in range, in any order but without duplicates (unless the
+    method asked for less); dense ones have type ``dtype``. A function copies what it keeps: a block's memory is used
+    again.
 
     Block functions run on several threads at once and may be sent to other processes, so each is a module-level
     Python function, or a ``functools.partial`` of one over plain data. ``cost`` is a function's rough time per stored
