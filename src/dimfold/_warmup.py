@@ -13,12 +13,15 @@ from dimfold._estimators.pca import PCA
 from dimfold._estimators.random_projection import RandomProjection
 from dimfold._estimators.sparse_pca import SparsePCA
 from dimfold._estimators.truncated_svd import TruncatedSVD
+from dimfold._kernels.job import Job
+from dimfold._matrix.inputs import as_matrix
+from dimfold._operators.matrix import MatrixOperator
 from dimfold._projection.distortion import distortion
 from dimfold._spectral.functions import eigh, svd
 
 _INPUT_TYPES: list[tuple[Any, Any]] = list(itertools.product((np.float64, np.float32), (np.int32, np.int64)))
 # Products are compiled for each power of two that a number of components rounds up to.
-_COMPONENT_COUNTS = (2, 4, 8, 16, 32)
+_COMPONENT_COUNTS = (4, 8, 16, 32, 64)
 # Dense kernels do not depend on the width, so a wider projection is rehearsed at this one.
 _WIDEST_DENSE = 1_000
 
@@ -44,11 +47,22 @@ def _rehearse_transform(model: Any, dtype: Any, index_dtype: Any) -> None:
         model.transform(rows)
 
 
+def _rehearse_products(X: Any) -> None:
+    """A solver picks its block width and precision by the size of the job, so small fits meet only some of them."""
+    with Job() as job:
+        operator = MatrixOperator(as_matrix(X, job), single=True)
+        for width, dtype in itertools.product((4, 8, 16), (np.float32, np.float64)):
+            V = np.ones((X.shape[1], width), dtype)
+            operator.adjoint(operator.apply(V))
+            operator.gram(V)
+
+
 def _rehearse_fits(dtype: Any, index_dtype: Any) -> None:
     rng = np.random.default_rng(0)
     values = (rng.random((400, 300)) * 0.97 ** np.arange(300)).astype(dtype)
     tall, thin = (_with_indices(values * (rng.random(values.shape) < share), index_dtype) for share in (0.5, 0.01))
     wide = _with_indices(tall.T, index_dtype)
+    _rehearse_products(tall)
     for k, X in itertools.product(_COMPONENT_COUNTS, (tall, wide)):
         for model in (PCA(k, solver="lanczos"), PCA(k, solver="lanczos", scale=True, whiten=True), TruncatedSVD(k)):
             model.fit_transform(X)
@@ -68,7 +82,9 @@ def _rehearse_fits(dtype: Any, index_dtype: Any) -> None:
         projection = RandomProjection(2048, random_state=0, **options).fit(thin)
         _rehearse_transform(projection, dtype, index_dtype)
     distortion(thin, projection.transform(thin), n_pairs=10)
-    for other in (IncompletePCA(solver="em", tol=1), IncompletePCA(solver="newton", tol=1), SparsePCA()):
+    # With more components, EM is long enough to work in single precision.
+    fits = [IncompletePCA(k, solver=solver, tol=1) for k, solver in ((2, "em"), (32, "em"), (2, "newton"))]
+    for other in (*fits, SparsePCA()):
         _rehearse_transform(other.fit(tall), dtype, index_dtype)
 
 

@@ -89,7 +89,7 @@ def pca(
         raise TypeError(f"layer needs an AnnData, not a {type(data).__name__}.")
     if adata is not None and copy:
         adata = adata.copy()
-    X = _expression(adata, layer) if adata is not None else data if hasattr(data, "shape") else np.asarray(data)
+    X: Any = _expression(adata, layer) if adata is not None else data if hasattr(data, "shape") else np.asarray(data)
     mask_var = _mask_argument(adata, mask_var, use_highly_variable)
     mask = None if mask_var is None else _gene_mask(adata, mask_var, X.shape[1])
     if mask is not None:
