@@ -1,5 +1,8 @@
 """The solvers against dense LAPACK, over shape, rank, spectrum, multiplicity, scale, type and options."""
 
+import contextlib
+from unittest import mock
+
 import numpy as np
 import scipy.sparse
 from hypothesis import given
@@ -20,6 +23,13 @@ import dimfold
 seeds = st.integers(0, 2**32 - 1)
 tolerances = st.sampled_from([1e-6, 1e-6, 1e-3, 1e-10, 0])
 forms = st.sampled_from([np.asarray, scipy.sparse.csr_array])
+
+
+@contextlib.contextmanager
+def any_precision(draw):
+    """These matrices are too small for the solver to start in float32 unless it is told to."""
+    with mock.patch("dimfold._spectral.solver._LEAST_COST_FOR_SINGLE", draw(st.sampled_from([0, np.inf]))):
+        yield
 
 
 def draw_spectrum(draw, rng, n):
@@ -46,7 +56,8 @@ def test_svd(data, seed, tol, form, which):
     dtype, scale = draw_type_and_scale(draw)
     A = (with_spectrum(rng, shape, draw_spectrum(draw, rng, min(shape)), dtype.kind == "c") * scale).astype(dtype)
     k = draw(st.integers(1, min(shape)) | st.integers(1, min(6, *shape)))
-    result = dimfold.svd(form(A), k, which=which, tol=tol, rng=seed, **draw(st.sampled_from(list(ROUTES.values()))))
+    with any_precision(draw):
+        result = dimfold.svd(form(A), k, which=which, tol=tol, rng=seed, **draw(st.sampled_from(list(ROUTES.values()))))
     assert_triplets(dense(A), result, which=which, tol=tol)
 
 
@@ -60,7 +71,10 @@ def test_eigh(data, seed, tol, form, which):
     A = (Q * values * np.where(rng.random(len(values)) < draw(st.sampled_from([0, 0.5, 1])), -1, 1)) @ Q.conj().T
     A = ((A + A.conj().T) * scale).astype(dtype)
     k = draw(st.integers(1, n) | st.integers(1, min(6, n)))
-    result = dimfold.eigh(form(A), k, which=which, tol=tol, rng=seed, **draw(st.sampled_from(list(ROUTES.values()))))
+    with any_precision(draw):
+        result = dimfold.eigh(
+            form(A), k, which=which, tol=tol, rng=seed, **draw(st.sampled_from(list(ROUTES.values())))
+        )
     assert_eigenpairs(dense(A), result, which, tol)
 
 
@@ -73,7 +87,8 @@ def test_pca(data, seed, tol, form, solver, scale):
     X += draw(st.sampled_from([0, 0, 1, 1e6])) * (rng.random(shape[1]) < 0.2)
     k = draw(st.integers(1, min(shape)) | st.integers(1, min(6, *shape)))
     pca = dimfold.PCA(k, scale=scale, solver=solver, tol=tol, random_state=seed)
-    scores = pca.fit_transform(form(X))
+    with any_precision(draw):
+        scores = pca.fit_transform(form(X))
 
     deviations = np.where(np.ptp(X, axis=0) > 0, X.std(axis=0, ddof=1), 1) if scale else 1
     A = (X - X.mean(axis=0)) / deviations

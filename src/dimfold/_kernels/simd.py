@@ -11,6 +11,7 @@ Offsets count elements from the start of a contiguous array, whatever its shape.
 import ctypes
 import functools
 import inspect
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -35,11 +36,24 @@ def register_bytes() -> int:
     return 64 if "+avx512f" in cpu_target.target_context.codegen().magic_tuple()[2] else 32
 
 
+def _aligned(allocate: Callable[..., np.ndarray], shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    raw = allocate(math.prod(shape) * np.dtype(dtype).itemsize + ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, raw, -ctypes.addressof(ctypes.c_char.from_buffer(raw.data)) % ALIGNMENT)
+
+
 def aligned_zeros(shape: tuple[int, ...], dtype: Any = np.float64) -> np.ndarray:
     """``np.zeros`` that starts on a cache line, so that no vector straddles two."""
-    n_bytes = functools.reduce(operator.mul, shape, np.dtype(dtype).itemsize)
-    raw = np.zeros(n_bytes + ALIGNMENT, np.uint8)
-    return np.ndarray(shape, dtype, raw, -ctypes.addressof(ctypes.c_char.from_buffer(raw.data)) % ALIGNMENT)
+    return _aligned(np.zeros, shape, dtype)
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: Any = np.float64) -> np.ndarray:
+    return _aligned(np.empty, shape, dtype)
+
+
+def aligned_copy(array: np.ndarray, dtype: Any = None) -> np.ndarray:
+    copy = aligned_empty(array.shape, dtype or array.dtype)
+    copy[...] = array
+    return copy
 
 
 class Vector(types.Type):

@@ -79,6 +79,19 @@ def with_weights(matrix: Matrix, weights: np.ndarray) -> Matrix:
     return Prepared(matrix, partial(_weigh, weights), matrix.shape[1])
 
 
+def transposed(matrix: Matrix, weights: np.ndarray | None) -> Matrix | None:
+    """``(matrix @ diag(weights))'`` as a copy, for a sparse matrix in memory where that leaves plenty of room."""
+    if not (isinstance(matrix, InMemory) and isinstance(block := matrix.block, SparseBlock)):
+        return None
+    n_bytes = (matrix.n_entries + matrix.shape[1]) * (block.indices.itemsize + max(8, block.data.itemsize))
+    if not matrix.job.fits(4 * n_bytes):
+        return None
+    matrix.job.hold(n_bytes, "A transposed copy")
+    columns = block.tocsr().tocsc()
+    data = columns.data if weights is None else columns.data * np.repeat(weights, np.diff(columns.indptr))
+    return InMemory(SparseBlock.of(columns.indptr, columns.indices, data, matrix.shape[0]), matrix.job)
+
+
 def _renumber(new_numbers: np.ndarray, n_columns: int, block: Block) -> Block:
     assert isinstance(block, SparseBlock)
     indptr, indices, data, _ = block.trimmed()

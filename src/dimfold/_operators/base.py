@@ -38,6 +38,10 @@ class Operator(abc.ABC):
         """``A' @ A @ V``."""
         return self.adjoint(self.apply(V))
 
+    def outer_gram(self, U: np.ndarray) -> np.ndarray:
+        """``A @ A' @ U``."""
+        return self.apply(self.adjoint(U))
+
     def gram_with_bias(self, V: np.ndarray, bias: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """With ``T = A @ V + bias``: ``A' @ T`` and the column sums of T. Centring needs both from one pass."""
         T = self.apply(V)
@@ -71,6 +75,12 @@ class Adjoint(Wrapper):
 
     def adjoint(self, U: np.ndarray) -> np.ndarray:
         return self.inner.apply(U)
+
+    def gram(self, V: np.ndarray) -> np.ndarray:
+        return self.inner.outer_gram(V)
+
+    def outer_gram(self, U: np.ndarray) -> np.ndarray:
+        return self.inner.gram(U)
 
     def gram_memory(self, width: int) -> int:
         return self.inner.gram_memory(width) + 2 * self.shape[1] * width * self.dtype.itemsize
@@ -121,7 +131,13 @@ class Demeaned(Wrapper):
         return self._demean(self.inner.apply(V))
 
     def adjoint(self, U: np.ndarray) -> np.ndarray:
-        return self.inner.adjoint(self._demean(U.copy()))
+        return self.inner.adjoint(self._demean(simd.aligned_copy(U)))
+
+    def outer_gram(self, U: np.ndarray) -> np.ndarray:
+        return self._demean(self.inner.outer_gram(self._demean(simd.aligned_copy(U))))
+
+    def gram_memory(self, width: int) -> int:
+        return self.inner.gram_memory(width)
 
 
 class Weighted(Wrapper):
@@ -137,9 +153,7 @@ class Weighted(Wrapper):
         return np.multiply(W, self._column.astype(W.real.dtype, copy=False), out=W)
 
     def _weighted_copy(self, V: np.ndarray) -> np.ndarray:
-        copy = simd.aligned_zeros(V.shape, np.promote_types(V.dtype, self._least_dtype))
-        copy[:] = V
-        return self._weigh(copy)
+        return self._weigh(simd.aligned_copy(V, np.promote_types(V.dtype, self._least_dtype)))
 
     def apply(self, V: np.ndarray) -> np.ndarray:
         return self.inner.apply(self._weighted_copy(V))

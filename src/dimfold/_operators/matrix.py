@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from dimfold._kernels import simd
-from dimfold._matrix.blocks import DENSE_BLOCK_ENTRIES
 from dimfold._matrix.seam import LocalMatrix, Matrix
 from dimfold._operators import products
 from dimfold._operators.base import Operator
@@ -18,7 +17,7 @@ _LARGEST_COPY = 2_000_000
 def entry_cost(matrix: Matrix, width: int) -> float:
     """Rough nanoseconds for each stored entry of a product with ``width`` vectors."""
     if not matrix.is_sparse:
-        return 0.3 + 0.03 * width
+        return (0.13 + 0.015 * width if width <= 16 else 0.3 + 0.018 * width) * (3 if matrix.dtype.kind == "c" else 1)
     n_bytes = 8 * matrix.shape[1] * width
     return 0.35 + width * (0.025 if n_bytes <= products.CACHE_BYTES else 0.055 if n_bytes < 8e6 else 0.1)
 
@@ -39,21 +38,26 @@ def multiply(
         return matrix.map(partial(products.multiply, V, bias, weights, factors), width, dtype or V.dtype, out=out)
     is_ragged = width > 8 and V.strides[0] % simd.ALIGNMENT and V.nbytes <= _LARGEST_COPY
     if matrix.is_sparse and is_ragged and matrix.n_entries > 16 * n and matrix.job.fits(2 * V.nbytes):
-        V = _padded(V, -(-width // 8) * 8, V.dtype)  # runs that start on cache lines are read half again as fast
-    function = partial(products.multiply, V, bias, weights, factors)
-    return matrix.map(function, width, dtype or V.dtype, out=out, cost=entry_cost(matrix, width))
+        V = _padded(V, -(-width // 8) * 8)  # runs that start on cache lines are read half again as fast
+    function, cost = partial(products.multiply, V, bias, weights, factors), entry_cost(matrix, width)
+    return matrix.map(function, width, dtype or V.dtype, out=out, cost=cost, max_entries=_dense_entries(matrix, width))
 
 
-def _padded(V: np.ndarray, width: int, dtype: np.dtype) -> np.ndarray:
-    padded = simd.aligned_zeros((len(V), width), dtype)
+def _dense_entries(matrix: Matrix, width: int) -> int | None:
+    """The size of dense blocks for a few vectors. OpenBLAS skips its packing for products of up to a million terms."""
+    if matrix.is_sparse or width > 16:
+        return None
+    return max(min(120_000, 950_000 // width), 12 * matrix.shape[1])
+
+
+def _padded(V: np.ndarray, width: int) -> np.ndarray:
+    padded = simd.aligned_zeros((len(V), width), V.dtype)
     padded[:, : V.shape[1]] = V
     return padded
 
 
 def _entries_per_single_sum(matrix: Matrix) -> int | None:
     """How many entries are summed in float32 before the sum moves to float64. None if moving would cost too much."""
-    if not matrix.is_sparse:
-        return max(DENSE_BLOCK_ENTRIES, 256 * matrix.shape[1])
     entries = max(500_000, 200 * matrix.shape[1])
     return entries if entries < matrix.n_entries / 2 else None
 
@@ -92,7 +96,7 @@ class MatrixOperator(Operator):
     def _working(self, block: np.ndarray) -> np.ndarray:
         """Contiguous, and of the type to compute in."""
         dtype = block.dtype if self._single and block.dtype == np.float32 else self.dtype
-        return block if block.dtype == dtype and block.flags.c_contiguous else _padded(block, block.shape[1], dtype)
+        return block if block.dtype == dtype and block.flags.c_contiguous else simd.aligned_copy(block, dtype)
 
     def _padded_width(self, width: int) -> int:
         return products.padded_width(width, self.dtype) if self.matrix.is_sparse else width
@@ -100,8 +104,10 @@ class MatrixOperator(Operator):
     def _sum_over_rows(self, function: Any, n_rows: int, like: np.ndarray, cost: float, sides: Any = ()) -> np.ndarray:
         shape = (n_rows, self._padded_width(like.shape[1]))
         n_bytes = shape[0] * shape[1] * like.itemsize * (1 if self.matrix.is_sparse else 2)
-        dtype, max_entries = like.dtype, None
-        if dtype == np.float32 and (max_entries := _entries_per_single_sum(self.matrix)):
+        dtype, max_entries = like.dtype, _dense_entries(self.matrix, like.shape[1])
+        if not self.matrix.is_sparse:
+            dtype = self.dtype  # BLAS sums each block apart anyway
+        elif dtype == np.float32 and (max_entries := _entries_per_single_sum(self.matrix)):
             function, dtype, n_bytes = partial(_add_in_single, function), self.dtype, 3 * n_bytes
         start = partial(simd.aligned_zeros, shape, dtype)
         total = self.matrix.reduce(function, start, sides=sides, cost=cost, memory=n_bytes, max_entries=max_entries)
@@ -123,9 +129,7 @@ class MatrixOperator(Operator):
         (n, width), padded_width = V.shape, self._padded_width(V.shape[1])
         padded_bias = np.zeros(padded_width, V.dtype)
         padded_bias[:width] = bias
-        function = partial(
-            products.add_gram, V if padded_width == width else _padded(V, padded_width, V.dtype), padded_bias
-        )
+        function = partial(products.add_gram, V if padded_width == width else _padded(V, padded_width), padded_bias)
         W = self._sum_over_rows(function, n + 1, V, 2 * entry_cost(self.matrix, width))
         return W[:n], W[n]
 

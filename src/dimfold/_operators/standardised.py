@@ -123,11 +123,15 @@ class Standardisation:
         """``X - offsets``."""
         return matrix if self.offsets is None else with_offsets(matrix, self.offsets)
 
+    @property
+    def removes_mean(self) -> bool:
+        return self.center is not None and np.array_equal(self.center, self.stored_mean)
+
     def operator(self, matrix: Matrix, single: bool = False) -> Operator:
-        """A."""
+        """A. ``matrix`` has all the rows that were measured: a wide one is centred on its own mean."""
         is_complex = self.center is not None and self.center.dtype.kind == "c"
         result: Operator = MatrixOperator(self.stored(matrix), np.complex128 if is_complex else np.float64, single)
         if self.center is not None:
-            is_mean = matrix.shape[0] < matrix.shape[1] and np.array_equal(self.center, self.stored_mean)
-            result = Demeaned(result) if is_mean else Centred(result, self.center)
+            is_wide = matrix.shape[0] < matrix.shape[1]
+            result = Demeaned(result) if is_wide and self.removes_mean else Centred(result, self.center)
         return result if self.weights is None else Weighted(result, self.weights)

@@ -206,7 +206,7 @@ class Basis:
     def combinations(self, mixture: np.ndarray) -> np.ndarray:
         """The first ``len(mixture)`` vectors times ``mixture``, as the columns of a double-precision array."""
         step, mixture = self._tile_length, mixture.astype(self.dtype)
-        columns = simd.aligned_zeros((len(self._tiles) * step, mixture.shape[1]), self._double)
+        columns = simd.aligned_empty((len(self._tiles) * step, mixture.shape[1]), self._double)
 
         def combine_tiles(share: _Share) -> None:
             for tile, out in zip(share.tiles, columns[share.rows].reshape(len(share.tiles), step, -1), strict=True):

@@ -5,7 +5,6 @@ always takes the same path.
 """
 
 import math
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -57,9 +56,16 @@ def _plan(work: Work, k: int, width: int, capacity: int, dtype: np.dtype, job: J
         for length in work.lengths
     )
     n_steps = min(n / width, 2.6 * k / width + 40 / math.sqrt(width))
-    sweep = sum(work.lengths) * dtype.itemsize * 0.7 * min(capacity, n_steps * width) * max(0.07, 0.012 * width)
-    if dtype.kind == "c":
-        sweep *= 3
+    sweep = (
+        sum(work.lengths)
+        * dtype.itemsize
+        * 0.7
+        * min(capacity, n_steps * width)
+        * width
+        * (0.03 if dtype.kind == "c" else 0.009)
+    )
+    if n_bytes > 30e6:  # from main memory, narrow blocks wait for the basis
+        sweep *= max(1, 7 / width)
     parallel = work.product_cost(width if dtype == work.dtype else width // 2) + sweep + 3 * width * sum(work.lengths)
     step_cost = parallel / job.threads_for(parallel / 4) + _PYTHON_PER_STEP * len(work.lengths)
     cost = n_steps * step_cost + 4 * eigh_cost(int(min(capacity, n_steps * width)))
@@ -69,17 +75,15 @@ def _plan(work: Work, k: int, width: int, capacity: int, dtype: np.dtype, job: J
 def _capacity(work: Work, k: int, width: int, which: str) -> int:
     """A larger basis needs fewer products, so it grows until orthogonalising costs a fair share of a product."""
     affordable = 0.4 * work.product_cost(width) / (sum(work.lengths) * 8 * 0.07)
-    roomy = min(affordable, (work.product_cost(width) * 10) ** (1 / 3), k + 100 * width)
-    if "CAP" in os.environ:
-        return int(os.environ["CAP"])
-    return int(max(2 * k + 10 * width, roomy, 40 * width if which == "smallest" else 0))
+    roomy = min(affordable, (work.product_cost(width) * 3) ** (1 / 3), k + 100 * width)
+    return int(max(2 * k + 7 * width, roomy, 40 * width if which == "smallest" else 0))
 
 
 def choose_plan(work: Work, k: int, which: str, job: Job, basis_size: int | None, dtype: Any = None) -> Plan:
     """The cheapest plan that fits. If none does, the smallest, which the job will refuse with its size."""
     dtype = np.dtype(dtype or work.dtype)
     fitting = []
-    for width in (int(os.environ["WIDTH"]),) if "WIDTH" in os.environ else (4, 8, 16, 2):
+    for width in (4, 8, 16, 2):
         if width == 2 and fitting:
             break
         least = k + 4 * width

@@ -96,7 +96,9 @@ class Problem(abc.ABC):
             [width for width in widths if operator.job.fits(self.work.product_memory(width))] or [2],
             key=lambda width: math.ceil(n_columns / width) * (operator.cost(width) + 20_000),
         )
-        if width >= n_columns:
+        copying = (len(block) + n_rows) * n_columns
+        saved = operator.cost(n_columns) - math.ceil(n_columns / width) * operator.cost(width)
+        if width >= n_columns or (saved < copying and operator.job.fits(self.work.product_memory(n_columns))):
             return product(block)
         result = np.empty((n_rows, n_columns), operator.dtype)
         for first in range(0, n_columns, width):

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from dimfold._matrix.prepared import without_empty_columns
+from dimfold._matrix.prepared import transposed, without_empty_columns
 from dimfold._matrix.seam import Matrix
 from dimfold._matrix.statistics import Moments
-from dimfold._operators.base import Adjoint, Operator
-from dimfold._operators.matrix import suits_single_precision
+from dimfold._operators.base import Adjoint, Demeaned, Operator
+from dimfold._operators.matrix import MatrixOperator, suits_single_precision
 from dimfold._operators.standardised import Standardisation, safe_norm
 from dimfold._spectral import covariance
 from dimfold._spectral.problems import EPS, Gram, Pairs, Singular
@@ -79,6 +79,7 @@ class Subject:
     norm: float = 0.0
     """A lower bound on the norm of the operator without its centring."""
     matrix: Matrix | None = None
+    """The rows that the operator passes over."""
     for_covariance: Callable[[], Standardisation] | None = None
     used: np.ndarray | None = None
     """The columns that the operator has, if empty ones were dropped."""
@@ -98,7 +99,15 @@ class Subject:
             center, scale = (None if part is None else part[used] for part in (center, scale))
         standardisation = Standardisation.of(moments, n_rows, center, scale)
         typical_count = _typical_count(standardisation.column_norms, moments.n_nonzero)
-        operator = standardisation.operator(matrix, suits_single_precision(matrix, typical_count))
+        by_columns = None
+        if n_rows < matrix.shape[1] and (center is None or standardisation.removes_mean):
+            by_columns = transposed(standardisation.stored(matrix), standardisation.weights)
+        if by_columns is None:
+            operator = standardisation.operator(matrix, suits_single_precision(matrix, typical_count))
+        else:  # A A' then takes one pass, and no vector of the long side
+            single = suits_single_precision(by_columns, max(typical_count, matrix.n_entries / n_rows))
+            matrix, operator = by_columns, Adjoint(MatrixOperator(by_columns, single=single))
+            operator = operator if center is None else Demeaned(operator)
         mean = standardisation.stored_mean * (1 if standardisation.weights is None else standardisation.weights)
         norm = max(math.sqrt(n_rows) * safe_norm(mean), float(standardisation.column_norms.max()))
         again = partial(Standardisation.of, moments, n_rows, center, scale, covariance.LARGEST_IMPLICIT_CENTRE)

@@ -1,9 +1,9 @@
 """From a problem to verified pairs: by restarted Lanczos, or from the dense matrix where that is cheaper."""
 
 import math
-import os
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +19,8 @@ from dimfold._spectral.restarts import iterate
 # The shares of the tolerance that successive attempts aim for. The rest is left for rounding.
 _MARGINS = (0.9, 0.3, 0.05)
 _SINGLE_PRECISION_MARGIN = 0.5
+_LEAST_COST_FOR_SINGLE = 3e6
+_WIDEST_SINGLE_RANGE = 3e3
 
 
 class Solution(NamedTuple):
@@ -26,6 +28,19 @@ class Solution(NamedTuple):
     finished: bool
     """The search ran to its end. The problem may still not accept the residuals."""
     is_dense: bool = False
+
+
+class _TooWideForSingle(Exception):
+    """The wanted values span a range that float32 cannot resolve."""
+
+
+def _allowed(problem: Problem, plan: Plan, margin: float, values: np.ndarray) -> np.ndarray:
+    k = problem.goal.k
+    if plan.dtype == np.float32 and len(values) >= 2 * k:  # fewer Ritz values say little of the k-th
+        sizes = np.abs(values[problem.goal.order(values)])
+        if sizes.max() > _WIDEST_SINGLE_RANGE * sizes[:k].min():
+            raise _TooWideForSingle
+    return margin * problem.reachable_limits(values)
 
 
 def _run(
@@ -41,9 +56,7 @@ def _run(
             is_good = guess.residuals <= min(1, 2 * margin) * problem.reachable_limits(guess.values)
             factorisation.adopt(guess.values[is_good], guess.take(is_good).vectors)
             hints = None if is_good.all() else guess.vectors[0][:, ~is_good]
-        outcome = iterate(
-            factorisation, goal, plan, lambda values: margin * problem.reachable_limits(values), hints, gives_up
-        )
+        outcome = iterate(factorisation, goal, plan, partial(_allowed, problem, plan, margin), hints, gives_up)
         del factorisation
     with job.holding(sum(vectors.nbytes for vectors in outcome.vectors), purpose):
         return Solution(problem.verify(outcome.vectors), outcome.converged)
@@ -76,10 +89,13 @@ def solve_iteratively(
     """
     plan = problem.plan()
     attempts = [(plan, margin) for margin in _MARGINS]
-    if guess is None and problem.suits_single_precision() and plan.cost > float(os.environ.get("SINGLE", 2e7)):
+    if guess is None and problem.suits_single_precision() and plan.cost > _LEAST_COST_FOR_SINGLE:
         attempts.insert(0, (problem.plan(np.float32), _SINGLE_PRECISION_MARGIN))
     for plan, margin in attempts:
-        solution = _run(problem, plan, margin, guess, lambda cost: cost > budget and has_alternative())
+        try:
+            solution = _run(problem, plan, margin, guess, lambda cost: cost > budget and has_alternative())
+        except _TooWideForSingle:
+            continue
         if solution.finished and plan.dtype == np.float32:
             solution = solution._replace(pairs=_polished(problem, solution.pairs))
         guess = solution.pairs

@@ -38,8 +38,12 @@ def rotate(job: Job, A: np.ndarray, Q: np.ndarray) -> None:
     over_runs(job, A.shape, lambda rows: np.copyto(A[rows], A[rows] @ Q))
 
 
+def _multiply(A: np.ndarray, factors: np.ndarray) -> None:
+    A *= factors
+
+
 def multiply_columns(job: Job, A: np.ndarray, factors: np.ndarray) -> None:
-    over_runs(job, A.shape, lambda rows: np.copyto(A[rows], A[rows] * factors, casting="same_kind"))
+    over_runs(job, A.shape, lambda rows: _multiply(A[rows], factors))
 
 
 def copy(job: Job, target: np.ndarray, source: np.ndarray) -> None:
@@ -48,7 +52,7 @@ def copy(job: Job, target: np.ndarray, source: np.ndarray) -> None:
 
 def compact(job: Job, A: np.ndarray) -> np.ndarray:
     """An aligned, contiguous copy."""
-    result = simd.aligned_zeros(A.shape, A.dtype)
+    result = simd.aligned_empty(A.shape, A.dtype)
     copy(job, result, A)
     return result
 
