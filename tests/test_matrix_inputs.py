@@ -150,7 +150,7 @@ def test_out_is_checked_and_filled(B):
     assert pca.transform(B, out=out) is out
     assert_allclose(out, (B - B.mean(axis=0)) @ pca.components_.T, atol=1e-12)
     for bad in (out[:5], out.astype("f4"), np.asfortranarray(out), B):
-        with pytest.raises(ValueError, match="^out"):
+        with pytest.raises(ValueError, match=r"^out"):
             pca.transform(B, out=bad)
 
 

@@ -19,10 +19,12 @@ from dimfold._spectral.running import RunningCovariance
 from dimfold._spectral.singular import Triplets
 
 _NO_CONTINUATION = "partial_fit does not continue a fit, which keeps no covariance. Start from a new PCA."
-_FITTED = frozenset(
-    "components_ n_components_ mean_ scale_ singular_values_ explained_variance_ explained_variance_ratio_ residuals_ "
-    "noise_variance_ n_samples_ solver_ n_passes_ n_iter_ _offsets _weights _bias _whitening _deviations".split()
-)
+# What the decomposition sets, and so what partial_fit puts off.
+_FITTED = frozenset({
+    "components_", "n_components_", "mean_", "scale_", "singular_values_", "explained_variance_", "noise_variance_",
+    "explained_variance_ratio_", "residuals_", "n_samples_", "solver_", "n_passes_", "n_iter_",
+    "_offsets", "_weights", "_bias", "_whitening", "_deviations",
+})  # fmt: skip
 
 
 class PCA(SpectralEstimator):

@@ -18,7 +18,7 @@ _FLAGS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True, "_nrt
 
 
 def kernel(function: Callable[..., Any] | None = None, /, *, inline: bool = False) -> Any:
-    """Compile ``function`` at its first call. ``inline=True`` marks a part of other kernels, which Python cannot call."""
+    """Compile ``function`` at its first call. ``inline=True`` marks a part of other kernels, not for Python."""
     if function is None:
         return lambda function: kernel(function, inline=inline)
     if inline:

@@ -71,7 +71,7 @@ def split_rows(block: Block, n_parts: int) -> list[tuple[int, Block]]:
     n_rows = block.shape[0]
     if n_parts <= 1 or n_rows <= 1:
         return [(0, block)]
-    cuts = np.linspace(0, n_rows, n_parts + 1)[1:-1]
+    cuts: np.ndarray = np.linspace(0, n_rows, n_parts + 1)[1:-1]
     if isinstance(block, SparseBlock) and count_entries(block) > n_rows:
         targets = np.linspace(block.indptr[0], block.indptr[-1], n_parts + 1)[1:-1]
         cuts = np.searchsorted(block.indptr, targets.astype(block.indptr.dtype))

@@ -53,7 +53,7 @@ def dense_numbers(X: Any, name: str = "X", allow_complex: bool = False) -> np.nd
     if isinstance(X, str | bytes) or hasattr(X, "__fspath__"):
         raise TypeError(f"{name} must be a matrix, not a path or text. Open a file with dimfold.open_matrix(path).")
     if isinstance(X, np.ma.MaskedArray) and np.ma.is_masked(X):
-        X = X.astype(result_dtype(X.dtype)).filled(np.nan)
+        X = np.ma.filled(X.astype(result_dtype(X.dtype)), np.nan)
     if is_pandas_frame(X) and not all(isinstance(dtype, np.dtype) for dtype in X.dtypes):
         X = X.astype(object).where(X.notna(), np.nan)
     array = np.asarray(X)
@@ -146,9 +146,9 @@ def scan_indices(indptr: np.ndarray, indices: np.ndarray) -> tuple[int, int, int
         low, high = min(low, indices[entry]), max(high, indices[entry])
         n_falls += indices[entry] <= indices[entry - np.uintp(1)]
     for row in range(1, len(indptr) - 1):  # a fall from one row to the next is in order
-        entry = np.uintp(indptr[row])
-        if first < entry < np.uintp(indptr[row + 1]):
-            n_falls -= indices[entry] <= indices[entry - np.uintp(1)]
+        start = np.uintp(indptr[row])
+        if first < start < np.uintp(indptr[row + 1]):
+            n_falls -= indices[start] <= indices[start - np.uintp(1)]
     return low, high, n_falls
 
 
@@ -222,7 +222,7 @@ def _find_duplicate(indptr: np.ndarray, indices: np.ndarray, last_seen: np.ndarr
 
 
 def _has_duplicates(block: SparseBlock, job: Job) -> bool:
-    """Whether it may have any. Rows that are merely unsorted, as scikit-learn's vectorisers leave them, need no copy."""
+    """Whether it may have any. Rows that are only unsorted, as scikit-learn's vectorisers leave them, need no copy."""
     parts: list[Any] = split_rows(block, job.threads_for(count_entries(block) / 2))
     n_marks = len(parts) * block.shape[1]
     if n_marks > 4 * count_entries(block) or not job.fits(n_marks * block.indptr.itemsize):

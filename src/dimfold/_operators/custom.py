@@ -17,7 +17,8 @@ def is_linear_operator(A: Any) -> bool:
 
 class CustomOperator(Operator):
     def __init__(self, linear_operator: Any, job: Job, dtype: Any = np.float64) -> None:
-        self._operator, self.job, self.shape = linear_operator, job, tuple(map(int, linear_operator.shape))
+        self._operator, self.job = linear_operator, job
+        self.shape = (int(linear_operator.shape[0]), int(linear_operator.shape[1]))
         self.result_dtype = result_dtype(np.dtype(linear_operator.dtype))
         self.dtype = np.promote_types(self.result_dtype, dtype)
         # SciPy's stand-in for a missing matmat hands matvec N x 1 arrays, which many functions get wrong.

@@ -171,7 +171,7 @@ class Basis:
         return coefficients
 
     def _project_one(self, row: int) -> tuple[np.ndarray, float]:
-        """Orthogonalise one vector against all before it. Return what was removed, and the norm left: 0 if dependent."""
+        """Orthogonalise one vector against all before it. Return what went, and the norm left: 0 if dependent."""
         removed, negligible = np.zeros(row, self._double), float(np.finfo(self.dtype).tiny) / self._eps
         while True:
             parts, products, _ = self._run(kernels.REMOVE_COUPLED, kernels.NORMALISE, (row, row, row + 1), self.newest)

@@ -82,7 +82,7 @@ def _capacity(work: Work, k: int, width: int, which: str) -> int:
 def choose_plan(work: Work, k: int, which: str, job: Job, basis_size: int | None, dtype: Any = None) -> Plan:
     """The cheapest plan that fits. If none does, the smallest, which the job will refuse with its size."""
     dtype = np.dtype(dtype or work.dtype)
-    fitting = []
+    fitting: list[tuple[float, Plan]] = []
     for width in (4, 8, 16, 2):
         if width == 2 and fitting:
             break

@@ -94,7 +94,7 @@ def _look(factorisation: Factorisation, goal: Goal, allowed: Callable[[np.ndarra
     rest = ritz.values[n_active:]
     sentinels = []
     if len(rest) and goal.which == "magnitude":
-        ends = [rest.argmax(), rest.argmin()]
+        ends = [int(rest.argmax()), int(rest.argmin())]
         sentinels = ends if n_locked or not n_active else [ends[int(ritz.values[n_active - 1] > 0)]]
     elif len(rest) and n_locked:
         sentinels = [0]

@@ -162,9 +162,10 @@ def orthonormalise(
 ) -> float:
     """Run some stages of block Gram-Schmidt and Cholesky QR on one thread's tiles. Return ``_factorise``'s growth.
 
-    ``stages`` is (first, end, the greatest growth worth normalising with). ``span`` is (first coupled vector, first vector of the block, its end). Each of the first three stages leaves this
-    thread's part of some inner products in ``products[stage, thread]``, and the next starts by adding up all the parts.
-    So threads must meet between stages, while a lone thread runs them all in one call.
+    ``stages`` is (first, end, the greatest growth worth normalising with). ``span`` is (first coupled vector, first
+    vector of the block, its end). Each of the first three stages leaves this thread's part of some inner products in
+    ``products[stage, thread]``, and the next starts by adding up all the parts. So threads must meet between stages,
+    while a lone thread runs them all in one call.
 
     PUT copies ``columns`` into the block. NORMALISE copies the finished block to ``out``. ``removed`` collects the
     block's coefficients in the whole basis.
