@@ -36,7 +36,7 @@ def assert_same_slots(ours, theirs, keys=("X_pca", "PCs", "pca"), atol=1e-4):
     "options",
     [
         {},
-        {"n_comps": 5, "mask_var": None, "dtype": "float64"},
+        {"n_comps": 5, "dtype": "float64"},
         {"n_comps": 5, "mask_var": "first_half", "layer": "squared"},
         {"n_comps": 5, "mask_var": np.arange(40) > 10},
         {"n_comps": 5, "zero_center": False, "svd_solver": "arpack"},
@@ -48,6 +48,12 @@ def test_fills_the_slots_as_scanpy_does(adata, options):
     ours, theirs = (module.pca(adata, copy=True, **options) for module in (dimfold.scanpy, scanpy.pp))
     assert_same_slots(ours, theirs, *([("mine",) * 3] if "key_added" in options else []))
     assert not adata.obsm
+
+
+def test_no_mask_means_every_gene(adata):
+    ours = dimfold.scanpy.pca(adata, 5, mask_var=None, copy=True)
+    del adata.var["highly_variable"]
+    assert_same_slots(ours, scanpy.pp.pca(adata, 5, copy=True))
 
 
 def test_pbmc_through_to_neighbours(pbmc, tmp_path):

@@ -43,10 +43,7 @@ def report(**values):
     print(json.dumps({"compiled": sorted({str(e.data["dispatcher"]) for _, e in compiled.buffer}), **values}))
 """
 # The cheapest job that compiles something.
-ONE_ROW = """
-model = dimfold.RandomProjection(16, n_features=1000, random_state=0)
-report(row=model.transform_one(np.array([3, 999]), np.array([1.0, 2.0])).tolist(), package=dimfold.__file__)
-"""
+SMALL_JOB = "report(variance=dimfold.column_stats(np.array([[1.0, 2], [3, 6]])).variance.tolist(), at=dimfold.__file__)"
 # Without its capabilities, root too has to respect a folder's mode.
 GIVE_UP_PRIVILEGES = """
 import ctypes
@@ -79,11 +76,6 @@ def run(code, before="", **environment):
     return finish(start(code, before, **environment))
 
 
-@pytest.fixture(scope="module")
-def row():
-    return ([1.0, 2.0] @ dimfold.RandomProjection(16, n_features=1000, random_state=0).rows([3, 999])).tolist()
-
-
 def set_writable(folder, writable):
     for path in [folder, *folder.rglob("*")]:
         path.chmod(0o755 if writable else 0o555)
@@ -96,16 +88,16 @@ def test_import_compiles_nothing_starts_no_thread_and_loads_no_extra():
     assert not {"anndata", "dask", "h5py", "matplotlib", "pandas", "sklearn", "tqdm"} & set(result["modules"])
 
 
-def test_a_read_only_package_and_home(tmp_path, row):
+def test_a_read_only_package_and_home(tmp_path):
     package, home = tmp_path / "dimfold", tmp_path / "home"
     shutil.copytree(Path(dimfold.__file__).parent, package, ignore=shutil.ignore_patterns("__pycache__"))
     home.mkdir()
     environment = {"PYTHONPATH": tmp_path, "HOME": home, "XDG_CACHE_HOME": None, "NUMBA_CACHE_DIR": None}
 
     def compiles():
-        result = run(ONE_ROW, GIVE_UP_PRIVILEGES, **environment)
-        assert Path(result["package"]).parent == package
-        assert result["row"] == pytest.approx(row)
+        result = run(SMALL_JOB, GIVE_UP_PRIVILEGES, **environment)
+        assert Path(result["at"]).parent == package
+        assert result["variance"] == pytest.approx([2, 8])
         return bool(result["compiled"])
 
     try:
@@ -121,24 +113,24 @@ def test_a_read_only_package_and_home(tmp_path, row):
         set_writable(tmp_path, True)
 
 
-def test_six_processes_fill_one_cache_and_damage_to_it_is_repaired(tmp_path, row):
+def test_six_processes_fill_one_cache_and_damage_to_it_is_repaired(tmp_path):
     def compiles(process):
         result = finish(process)
-        assert result["row"] == pytest.approx(row)
+        assert result["variance"] == pytest.approx([2, 8])
         return bool(result["compiled"])
 
-    assert any([compiles(process) for process in [start(ONE_ROW, NUMBA_CACHE_DIR=tmp_path) for _ in range(6)]])  # noqa: C419
+    assert any([compiles(process) for process in [start(SMALL_JOB, NUMBA_CACHE_DIR=tmp_path) for _ in range(6)]])  # noqa: C419
     assert {path.suffix for path in tmp_path.glob("*/*")} == {".kernel"}
-    assert not compiles(start(ONE_ROW, NUMBA_CACHE_DIR=tmp_path))
+    assert not compiles(start(SMALL_JOB, NUMBA_CACHE_DIR=tmp_path))
     for damage in (lambda content: content[:10], lambda content: content[:-500] + bytes(100) + content[-400:]):
         for path in tmp_path.glob("*/*"):
             path.write_bytes(damage(path.read_bytes()))
-        assert compiles(start(ONE_ROW, NUMBA_CACHE_DIR=tmp_path))
-    assert not compiles(start(ONE_ROW, NUMBA_CACHE_DIR=tmp_path))
+        assert compiles(start(SMALL_JOB, NUMBA_CACHE_DIR=tmp_path))
+    assert not compiles(start(SMALL_JOB, NUMBA_CACHE_DIR=tmp_path))
 
 
 @pytest.mark.skipif(os.uname().machine != "x86_64", reason="names x86 processors")
-def test_a_named_cpu_carries_the_cache_to_another_machine(tmp_path, row):
+def test_a_named_cpu_carries_the_cache_to_another_machine(tmp_path):
     another_cpu = """
     import llvmlite.binding
     llvmlite.binding.get_host_cpu_name = lambda: "nehalem"
@@ -147,12 +139,12 @@ def test_a_named_cpu_carries_the_cache_to_another_machine(tmp_path, row):
     portable = {"NUMBA_CPU_NAME": "x86-64-v3", "NUMBA_CPU_FEATURES": ""}
     native = dict.fromkeys(portable)
     for setting in (portable, native):
-        assert run(ONE_ROW, NUMBA_CACHE_DIR=tmp_path / "built", **setting)["compiled"]
+        assert run(SMALL_JOB, NUMBA_CACHE_DIR=tmp_path / "built", **setting)["compiled"]
     (tmp_path / "built").rename(tmp_path / "moved")
-    result = run(ONE_ROW, another_cpu, NUMBA_CACHE_DIR=tmp_path / "moved", **portable)
+    result = run(SMALL_JOB, another_cpu, NUMBA_CACHE_DIR=tmp_path / "moved", **portable)
     assert result["compiled"] == []
-    assert result["row"] == pytest.approx(row)
-    assert run(ONE_ROW, another_cpu, NUMBA_CACHE_DIR=tmp_path / "moved", **native)["compiled"]
+    assert result["variance"] == pytest.approx([2, 8])
+    assert run(SMALL_JOB, another_cpu, NUMBA_CACHE_DIR=tmp_path / "moved", **native)["compiled"]
 
 
 @pytest.mark.parametrize(
