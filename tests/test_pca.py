@@ -74,11 +74,11 @@ def test_tall_equals_numpy_on_the_dense_matrix():
 def test_a_job_large_enough_for_threads_and_single_precision(dtype, spike):
     X = scipy.sparse.random_array((40_000, 3000), density=0.008, format="csr", rng=0)
     X = (X * np.where(np.arange(3000) < 3, spike, np.arange(3000.0, 0, -1) ** -0.1)).tocsr().astype(dtype)
-    one, three = (dimfold.PCA(20, solver="lanczos", n_threads=n).fit(X) for n in (1, 3))
-    assert residuals(X, three).max() <= 1e-6 + (dtype == "f4") * 2e-7 * spike**2
-    assert_allclose(one.singular_values_, three.singular_values_, rtol=1e-6)
-    assert_allclose(one.components_, three.components_, atol=5e-3)
-    assert_array_equal(three.components_, dimfold.PCA(20, solver="lanczos", n_threads=3).fit(X).components_)
+    one, five = (dimfold.PCA(20, solver="lanczos", n_threads=n).fit(X) for n in (1, 5))
+    assert residuals(X, five).max() <= 1e-6 + (dtype == "f4") * 2e-7 * spike**2
+    assert_allclose(one.singular_values_, five.singular_values_, rtol=1e-6)
+    assert_allclose(one.components_, five.components_, atol=5e-3)
+    assert_array_equal(five.components_, dimfold.PCA(20, solver="lanczos", n_threads=5).fit(X).components_)
 
 
 @solvers

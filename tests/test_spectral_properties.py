@@ -98,3 +98,16 @@ def test_pca(data, seed, tol, form, solver, scale):
     assert (np.linalg.norm(scores - A @ V, axis=0) <= floor).all()
     assert (np.linalg.norm(A.T @ (A @ V) - V * s**2, axis=0) <= s * tol * s + (s + s[0]) * floor).all()
     assert_orthonormal(V)
+
+
+@given(st.data(), seeds, st.sampled_from([1e-6, 1e-6, 1e-2, 1e-4]), st.sampled_from(["largest", "magnitude"]))
+def test_no_value_of_a_cluster_is_missed_in_a_large_space(data, seed, tol, which):
+    draw, rng = data.draw, np.random.default_rng(seed)
+    sizes = draw(st.lists(st.integers(1, 20), min_size=1, max_size=4))
+    clusters = [(1 + rng.random()) * (1 + 10.0 ** draw(st.integers(-16, -2)) * rng.random(size)) for size in sizes]
+    values = np.concatenate([*clusters, rng.random(1500)])
+    values = rng.permutation(values * rng.choice([-1, 1] if which == "magnitude" else [1], len(values)))
+    A = scipy.sparse.diags_array(values).tocsr()
+    with any_precision(draw):
+        result = dimfold.eigh(A, draw(st.integers(1, sum(sizes) + 1)), which=which, tol=tol, rng=seed)
+    assert_eigenpairs(A, result, which, tol, spectrum=np.sort(values)[::-1])

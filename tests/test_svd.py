@@ -48,6 +48,7 @@ def test_complex_input_with_random_phases(data):
     left, right = (scipy.sparse.diags_array(np.exp(2j * np.pi * rng.random(1280))) for _ in range(2))
     A = (left @ scipy.sparse.load_npz(data / "mhd1280b.npz") @ right).tocsr()
     assert_triplets(A, dimfold.svd(A, 10))
+    assert_triplets(A[:200], dimfold.svd(A[:200], 10))
 
 
 @routes

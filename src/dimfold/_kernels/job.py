@@ -16,6 +16,8 @@ from dimfold._kernels.threads import default_thread_count, serial_blas
 _ALWAYS_AVAILABLE = 16_000_000
 # Waking a thread costs about as much as this many entries of a sparse product.
 _WORK_PER_THREAD = 60_000
+# Each thread also holds the GIL for this long, one after another, so the best count grows as the root of the work.
+_PYTHON_PER_THREAD = 15_000
 
 
 class Job(contextlib.ExitStack):
@@ -38,7 +40,7 @@ class Job(contextlib.ExitStack):
 
     def threads_for(self, work: float) -> int:
         """How many threads ``work`` deserves, in units of about a nanosecond."""
-        deserved = int(work // _WORK_PER_THREAD)
+        deserved = int(min(work / _WORK_PER_THREAD, math.sqrt(work / _PYTHON_PER_THREAD)))
         return min(deserved, self.n_threads) if deserved > 1 else 1
 
     def use_blas(self) -> None:

@@ -89,6 +89,7 @@ def transposed(matrix: Matrix, weights: np.ndarray | None) -> Matrix | None:
     matrix.job.hold(n_bytes, "A transposed copy")
     columns = block.tocsr().tocsc()
     data = columns.data if weights is None else columns.data * np.repeat(weights, np.diff(columns.indptr))
+    data = data.conj() if data.dtype.kind == "c" else data
     return InMemory(SparseBlock.of(columns.indptr, columns.indices, data, matrix.shape[0]), matrix.job)
 
 

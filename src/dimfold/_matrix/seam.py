@@ -21,6 +21,7 @@ Share = Iterable[tuple[int, Block]]
 
 # Nanoseconds of work in one call of a block function: short enough for Ctrl-C and the progress bar.
 _WORK_PER_BLOCK = 50_000_000
+_LARGE_TOTAL = 500_000
 _LEAST_DENSE_ROWS = 256
 
 
@@ -94,6 +95,12 @@ def deal(slab: Block, n_threads: int, block_entries: float, first_row: int = 0) 
     return [blocks[thread::n_threads] for thread in range(min(n_threads, len(blocks)))]
 
 
+def _combined_in_pairs(combine: Callable[[T, T], T], parts: list[T]) -> list[T]:
+    """One level of a tree, in parallel, so that adding up the threads' totals does not grow with their number."""
+    n_pairs = len(parts) // 2
+    return run_parallel(lambda pair: combine(parts[2 * pair], parts[2 * pair + 1]), n_pairs) + parts[2 * n_pairs :]
+
+
 class LocalMatrix(Matrix):
     """A matrix whose rows pass through this process."""
 
@@ -110,8 +117,10 @@ class LocalMatrix(Matrix):
     ) -> None:
         """Call ``visit(thread, block, first_row, rows)`` for each block. Each run gives a thread the same ones."""
         job = self.job
-        n_threads = job.threads_for((self.n_entries + self.shape[0]) * cost)
+        work = (self.n_entries + self.shape[0]) * cost
+        n_threads = job.threads_for(work)
         if memory:
+            n_threads = min(n_threads, max(2, int(4 * work / memory)))  # no more than are worth their own totals
             job.require(memory, "A pass over the matrix")
             n_threads = max(1, int(job.room(n_threads * memory) // memory))
         block_entries = min(max_entries or math.inf, max(1.0, _WORK_PER_BLOCK / cost))
@@ -185,7 +194,10 @@ class LocalMatrix(Matrix):
             function(totals[thread], self._prepared(block), first_row, *[side[rows] for side in sides])
 
         self._sweep(visit, cost, memory, max_entries)
-        return functools.reduce(combine, [totals[thread] for thread in sorted(totals)]) if totals else start()
+        parts = [totals.pop(thread) for thread in sorted(totals)] or [start()]
+        while len(parts) > 2 and memory > _LARGE_TOTAL:
+            parts = _combined_in_pairs(combine, parts)
+        return functools.reduce(combine, parts)
 
 
 class InMemory(LocalMatrix):

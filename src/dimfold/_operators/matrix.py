@@ -44,10 +44,10 @@ def multiply(
 
 
 def _dense_entries(matrix: Matrix, width: int) -> int | None:
-    """The size of dense blocks for a few vectors. OpenBLAS skips its packing for products of up to a million terms."""
+    """Products with few vectors are so quick that threads would queue for the GIL between blocks of the usual size."""
     if matrix.is_sparse or width > 16:
         return None
-    return max(min(120_000, 950_000 // width), 12 * matrix.shape[1])
+    return int(max(12 * matrix.shape[1], matrix.job.room(16_000_000) // (8 * 2 * matrix.job.n_threads)))
 
 
 def _padded(V: np.ndarray, width: int) -> np.ndarray:

@@ -132,6 +132,18 @@ def padded_width(n_vectors: int, dtype: np.dtype) -> int:
     return -(-n_vectors // step) * step
 
 
+def _stacked(block: np.ndarray, side: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Dense rows and the matching ``side`` as stacks of runs, which NumPy multiplies without taking the GIL back.
+
+    With few vectors, packing is half of BLAS's time, and OpenBLAS skips it for products of up to a million terms.
+    """
+    (n_rows, n_columns), width = block.shape, side.shape[1]
+    run = max(12, min(120_000, 950_000 // width) // n_columns)
+    whole = n_rows - n_rows % run if width <= 16 else 0
+    stacks = [(block[:whole].reshape(-1, run, n_columns), side[:whole].reshape(-1, run, width))] if whole else []
+    return stacks + [(block[None, whole:], side[None, whole:])] * (whole < n_rows)
+
+
 def multiply(
     V: np.ndarray, bias: np.ndarray, weights: Any, factors: Any, out: np.ndarray, block: Block, _: int
 ) -> None:
@@ -144,7 +156,9 @@ def multiply(
         like = _lanes_for(len(bias), most=simd.register_bytes())  # eight registers of doubles
         _csr_multiply(*block[:3], None if weights is None else read_only(weights), V, bias, reals, like, _is_far(V))
     else:
-        np.matmul(block if weights is None else block * weights.astype(block.dtype), V, out=out)
+        block = block if weights is None else block * weights.astype(block.dtype)
+        for rows, scores in _stacked(block, out):
+            np.matmul(rows, V, out=scores)
         if bias.any():
             out += bias.astype(out.dtype)
     if factors is not None:
@@ -157,7 +171,8 @@ def add_adjoint(W: np.ndarray, block: Block, _: int, U: np.ndarray) -> None:
         U = read_only(as_reals(U))
         _csr_add_adjoint(*block[:3], U, as_reals(W), _lanes_for(U.shape[1]), _is_far(W))
     else:
-        W += (U.conj().T @ block).conj().T
+        for rows, factors in _stacked(block, U):
+            W += (factors.conj().swapaxes(1, 2) @ rows).sum(axis=0, dtype=W.dtype).conj().T
 
 
 def add_gram(V: np.ndarray, bias: np.ndarray, W: np.ndarray, block: Block, first_row: int) -> None:
@@ -170,7 +185,7 @@ def add_gram(V: np.ndarray, bias: np.ndarray, W: np.ndarray, block: Block, first
         _csr_add_gram(*block[:3], V, as_reals(bias), as_reals(W), _lanes_for(V.shape[1]), _is_far(V))
     else:
         block = block.astype(V.dtype, copy=False)
-        T = block @ V
-        T += bias
+        T = np.empty((len(block), V.shape[1]), V.dtype)
+        multiply(V, bias, None, None, T, block, first_row)
         add_adjoint(W[:-1], block, first_row, T)
         W[-1] += np.ones(len(T), T.dtype) @ T

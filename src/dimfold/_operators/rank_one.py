@@ -8,47 +8,50 @@ from dimfold._kernels import simd
 from dimfold._kernels.jit import kernel, read_only
 from dimfold._operators.products import as_reals
 
-_LANES = simd.lanes(8)
-
 
 @kernel
-def _combine_rows(factors: Any, block: np.ndarray, out: np.ndarray) -> None:
+def _combine_rows(factors: Any, block: np.ndarray, out: np.ndarray, like: Any) -> None:
     n_rows, width = block.shape
     for first in range(0, n_rows, 256):  # a run of rows stays in the cache for all its columns
-        for column in range(0, width, len(_LANES)):
+        for column in range(0, width, len(like)):
             n = width - column
-            total = simd.load_first(out, column, n, _LANES)
+            total = simd.load_first(out, column, n, like)
             for row in range(first, min(first + 256, n_rows)):
-                run = simd.load_first(block, row * width + column, n, _LANES)
+                run = simd.load_first(block, row * width + column, n, like)
                 total = simd.multiply_add(1.0 if factors is None else factors[row], run, total)
             simd.store_first(out, column, n, total)
 
 
 @kernel
-def _subtract_outer(block: np.ndarray, left: Any, right: np.ndarray) -> None:
+def _subtract_outer(block: np.ndarray, left: Any, right: np.ndarray, like: Any) -> None:
     n_rows, width = block.shape
     for row in range(n_rows):
         factor = -1.0 if left is None else -left[row]
-        for column in range(0, width, len(_LANES)):
+        for column in range(0, width, len(like)):
             at, n = row * width + column, width - column
-            run = simd.convert(simd.load_first(block, at, n, _LANES), np.float64)
-            run = simd.multiply_add(factor, simd.load_first(right, column, n, _LANES), run)
-            if n >= len(_LANES):
+            run = simd.convert(simd.load_first(block, at, n, like), np.float64)
+            run = simd.multiply_add(factor, simd.load_first(right, column, n, like), run)
+            if n >= len(like):
                 simd.store(block, at, run)
             else:
                 for lane in range(n):  # a masked store would stall the next row's load
                     block[row, column + lane] = simd.lane(run, lane)
 
 
+def _lanes(block: np.ndarray) -> tuple[int, ...]:
+    return simd.lanes(4 if block.shape[1] <= 4 else 8)
+
+
 def combine_rows(factors: np.ndarray | None, block: np.ndarray) -> np.ndarray:
     """``factors @ block`` in double precision, where None stands for ones."""
     out = np.zeros(block.shape[1], np.promote_types(block.dtype, np.float64))
-    _combine_rows(factors, read_only(as_reals(np.ascontiguousarray(block))), as_reals(out))
+    _combine_rows(factors, read_only(as_reals(np.ascontiguousarray(block))), as_reals(out), _lanes(block))
     return out
 
 
 def subtract_outer(block: np.ndarray, left: np.ndarray | None, right: np.ndarray) -> np.ndarray:
     """``block - outer(left, right)``, in place if ``block`` is contiguous. None stands for ones."""
     block = np.ascontiguousarray(block)
-    _subtract_outer(as_reals(block), left, as_reals(right.astype(np.promote_types(block.dtype, np.float64))))
+    right = right.astype(np.promote_types(block.dtype, np.float64))
+    _subtract_outer(as_reals(block), left, as_reals(right), _lanes(block))
     return block

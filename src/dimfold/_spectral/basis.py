@@ -66,6 +66,8 @@ class Basis:
         """``work`` is nanoseconds for each of the ``length`` entries."""
         n_tiles, capacity, step = self._tiles.shape
         n_threads = min(self._job.threads_for(work * self.length), n_tiles)
+        if n_threads > 2 and n_threads != self._job.n_threads:  # each count has scratch arrays of its own
+            n_threads = 1 << (n_threads.bit_length() - 1)
         if n_threads not in self._shares:
             small = (capacity + kernels.GROUP, _WIDEST_BLOCK)
             products = np.zeros((3, n_threads, *small), self._double)
@@ -92,26 +94,22 @@ class Basis:
     def _run(self, first: int, end: int, span: tuple[int, int, int], columns: np.ndarray) -> tuple[Any, Any, float]:
         """Run stages of the kernel. Return the block's coefficients, all threads' inner products, and the growth."""
         _, block, stop = span
-        shares, greatest = (
-            self._shares_for(0.012 * (stop - block) * self.dtype.itemsize / 4 * (stop + 20)),
-            0.01 / self._eps,
-        )
+        shares = self._shares_for(0.003 * (stop - block) * self.dtype.itemsize * (stop + 20))
+        greatest, like, i = 0.01 / self._eps, self._lanes, self._i
 
         def run_stages(stages: tuple[int, int, float], thread: int) -> float:
             _, rows, _, own, products = shares[thread]
-            arrays = columns[rows], self.newest[rows], products
-            return kernels.orthonormalise(stages, span, *arrays, thread, own, self._lanes, self._i)
+            return kernels.orthonormalise(
+                stages, span, columns[rows], self.newest[rows], products, thread, own, like, i
+            )
 
         if len(shares) == 1:
             growth = run_stages((first, end, greatest), 0)
         else:
             for stage in range(first, end):
                 growth = run_parallel(partial(run_stages, (stage, stage + 1, greatest)), len(shares))[0]
-        return (
-            shares[0].own[2][:stop, : stop - block].copy(),
-            shares[0].products,
-            growth if growth <= greatest else math.inf,
-        )
+        removed = shares[0].own[2][:stop, : stop - block].copy()
+        return removed, shares[0].products, growth if growth <= greatest else math.inf
 
     def append(self, columns: np.ndarray, coupled: int = 0) -> np.ndarray:
         """Orthonormalise ``columns`` against the basis and add them. Return C with ``columns = vectors @ C``.
@@ -180,6 +178,11 @@ class Basis:
             negligible = max(negligible, before * self._eps**2)
             if after <= negligible or after > before / 2:
                 return removed, math.sqrt(after) if after > negligible else 0.0
+
+    def grow(self, capacity: int) -> None:
+        old, self._tiles = self._tiles, simd.aligned_zeros((len(self._tiles), capacity, self._tile_length), self.dtype)
+        self._tiles[:, : self.count] = old[:, : self.count]
+        self._shares.clear()
 
     def adopt(self, columns: np.ndarray) -> None:
         """Add vectors that are already orthonormal to the basis and to each other."""

@@ -13,7 +13,7 @@ import numpy as np
 from dimfold._kernels.job import Job
 from dimfold._kernels.threads import run_interruptibly
 from dimfold._operators.base import Operator
-from dimfold._spectral.basis import Basis
+from dimfold._spectral.basis import Basis, basis_bytes
 
 Product: TypeAlias = Callable[[np.ndarray], np.ndarray]
 
@@ -86,6 +86,15 @@ class Factorisation(abc.ABC):
         self._small[:n_kept, :n_kept] = np.diag(kept.values)
         self._small[n_kept : n_kept + len(kept.coupling), :n_kept] = kept.coupling
         self.size, self._coupled = n_kept, 0
+
+    def bytes_at(self, capacity: int) -> int:
+        small = 6 * capacity**2 * self._small.itemsize
+        return small + sum(basis_bytes(basis.length, capacity, basis.dtype) for basis in self.bases)
+
+    def grow(self, capacity: int) -> None:
+        for basis in self.bases:
+            basis.grow(capacity)
+        self._small, self.capacity = np.pad(self._small, (0, capacity - self.capacity)), capacity
 
     def _whole_mixtures(self, locked: np.ndarray, active: Ritz) -> list[np.ndarray]:
         """Coefficients over each whole basis: of the locked vectors with these numbers, then of the Ritz vectors."""

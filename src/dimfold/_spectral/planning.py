@@ -56,38 +56,35 @@ def _plan(work: Work, k: int, width: int, capacity: int, dtype: np.dtype, job: J
         for length in work.lengths
     )
     n_steps = min(n / width, 2.6 * k / width + 40 / math.sqrt(width))
-    sweep = (
-        sum(work.lengths)
-        * dtype.itemsize
-        * 0.7
-        * min(capacity, n_steps * width)
-        * width
-        * (0.03 if dtype.kind == "c" else 0.009)
-    )
-    if n_bytes > 30e6:  # from main memory, narrow blocks wait for the basis
-        sweep *= max(1, 7 / width)
+    basis = sum(work.lengths) * dtype.itemsize * 0.7 * min(capacity, n_steps * width)
+    # From main memory, narrow blocks wait for the basis.
+    sweep = basis * max(width, 7 * (basis > 20e6)) * (0.03 if dtype.kind == "c" else 0.011)
     parallel = work.product_cost(width if dtype == work.dtype else width // 2) + sweep + 3 * width * sum(work.lengths)
-    step_cost = parallel / job.threads_for(parallel / 4) + _PYTHON_PER_STEP * len(work.lengths)
+    speedup = min(job.threads_for(parallel), 1 + parallel / 2e6)
+    step_cost = parallel / speedup + _PYTHON_PER_STEP * len(work.lengths)
     cost = n_steps * step_cost + 4 * eigh_cost(int(min(capacity, n_steps * width)))
     return Plan(width, widest, capacity, dtype, n_bytes, step_cost, cost)
 
 
-def _capacity(work: Work, k: int, width: int, which: str) -> int:
+def _capacity(work: Work, k: int, width: int, is_slow: bool) -> int:
     """A larger basis needs fewer products, so it grows until orthogonalising costs a fair share of a product."""
     affordable = 0.4 * work.product_cost(width) / (sum(work.lengths) * 8 * 0.07)
     roomy = min(affordable, (work.product_cost(width) * 3) ** (1 / 3), k + 100 * width)
-    return int(max(2 * k + 7 * width, roomy, 40 * width if which == "smallest" else 0))
+    return int(max(2 * k + 7 * width, roomy, 40 * width if is_slow else 0))
 
 
-def choose_plan(work: Work, k: int, which: str, job: Job, basis_size: int | None, dtype: Any = None) -> Plan:
-    """The cheapest plan that fits. If none does, the smallest, which the job will refuse with its size."""
+def choose_plan(work: Work, k: int, is_slow: bool, job: Job, basis_size: int | None, dtype: Any = None) -> Plan:
+    """The cheapest plan that fits. If none does, the smallest, which the job will refuse with its size.
+
+    ``is_slow`` says that convergence is known to be slow, which a larger basis helps.
+    """
     dtype = np.dtype(dtype or work.dtype)
     fitting: list[tuple[float, Plan]] = []
     for width in (4, 8, 16, 2):
-        if width == 2 and fitting:
+        if fitting and (width == 2 or fitting[0][1].cost < 3e6):  # small jobs never gain by wide blocks
             break
         least = k + 4 * width
-        capacity = max(least, basis_size or _capacity(work, k, width, which))
+        capacity = max(least, basis_size or _capacity(work, k, width, is_slow))
         if basis_size is not None and capacity > basis_size and width > 2:
             continue
         while True:

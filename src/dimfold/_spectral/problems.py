@@ -47,10 +47,15 @@ class Problem(abc.ABC):
         self.operator, self.goal, self.norm = operator, goal, norm
         self._plans: dict[tuple[int, type | None], Plan] = {}
 
+    @property
+    def is_slow(self) -> bool:
+        """The smallest singular values are crowded together in A'A."""
+        return self.goal.which == "smallest" and isinstance(self, Gram | Singular)
+
     def plan(self, dtype: type | None = None) -> Plan:
         goal = self.goal
         if (goal.k, dtype) not in self._plans:
-            self._plans[goal.k, dtype] = choose_plan(self.work, goal.k, goal.which, goal.job, goal.work, dtype)
+            self._plans[goal.k, dtype] = choose_plan(self.work, goal.k, self.is_slow, goal.job, goal.work, dtype)
         return self._plans[goal.k, dtype]
 
     @abc.abstractmethod
@@ -120,9 +125,7 @@ class Hermitian(Problem):
 
     def suits_single_precision(self) -> bool:
         goal = self.goal
-        return (
-            self.operator.dtype.kind == "f" and goal.tol >= 1e-6 and goal.which != "smallest" and 1e-4 < self.norm < 1e7
-        )
+        return self.operator.dtype.kind == "f" and goal.tol >= 1e-6 and not self.is_slow and 1e-4 < self.norm < 1e7
 
     def dense(self) -> np.ndarray:
         n = self.operator.shape[1]

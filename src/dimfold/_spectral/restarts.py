@@ -15,6 +15,8 @@ from dimfold._spectral.planning import Plan, eigh_cost
 
 # The chance of missing a larger value that the safeguards below are set for.
 _MISS_PROBABILITY = 1e-9
+# A crowded spectrum can stall a small basis for good, so it doubles this often, up to a size, as memory allows.
+_RESTARTS_PER_GROWTH, _LARGEST_GROWN_BASIS = 100, 1000
 
 
 @dataclass
@@ -161,10 +163,21 @@ def iterate(
                 goal.n_restarts += 1
                 room = factorisation.capacity - factorisation.n_locked - 2 * width
                 factorisation.compress(look.ritz.take(_kept(look, goal, room, width)))
+                if goal.n_restarts % _RESTARTS_PER_GROWTH == 0 and goal.work is None:
+                    _grow(factorisation, plan, goal.job)
         if is_exact or not (look.may_hide_copies or is_biased):
             return Outcome(factorisation.vectors(look.locked, wanted), converged=True)
         factorisation.lock(look.locked, wanted)
         width = max(width, min(2 * width, plan.widest))
+
+
+def _grow(factorisation: Factorisation, plan: Plan, job: Job) -> None:
+    n, capacity = factorisation.bases[0].length, 2 * factorisation.capacity
+    capacity = n + plan.widest if capacity >= n else capacity
+    # Twice over: the old basis is copied, and the products need room too.
+    if factorisation.capacity < capacity <= _LARGEST_GROWN_BASIS and job.fits(2 * factorisation.bytes_at(capacity)):
+        job.hold(factorisation.bytes_at(capacity) - factorisation.bytes_at(factorisation.capacity), "A larger basis")
+        factorisation.grow(capacity)
 
 
 def _blend(block: np.ndarray, hints: np.ndarray, rng: np.random.Generator) -> np.ndarray:

@@ -112,6 +112,10 @@ class _Formed(Hermitian):
         super().__init__(MatrixOperator(InMemory(matrix, goal.job)), goal)
         self._outer = outer
 
+    @property
+    def is_slow(self) -> bool:
+        return self._outer.is_slow
+
     def limits(self, values: np.ndarray) -> np.ndarray:
         return self._outer.reachable_limits(values) / 2
 
@@ -167,12 +171,12 @@ def solve(problem: Hermitian, method: str = "auto", guess: Pairs | None = None) 
     if method == "auto":
         n, forming = problem.operator.shape[1], problem.dense_cost()
         decomposing = _eigh_cost(problem)
-        if goal.which != "smallest" and goal.enough is None:
+        if not problem.is_slow and goal.enough is None:
             decomposing = min(decomposing, n * n * (2.5 * goal.k + 150) * 0.04 + 4 * eigh_cost(2 * goal.k + 60) + 3e6)
         budget = forming / job.threads_for(forming) + decomposing
         plan = problem.plan()
         fits = job.fits(plan.n_bytes + problem.work.product_memory(plan.widest))
-        if (not fits or budget < plan.cost * (8 if goal.which == "smallest" else 1)) and _dense_fits(problem):
+        if (not fits or budget < plan.cost * (8 if problem.is_slow else 1)) and _dense_fits(problem):
             method = "dense"
     if method == "dense":
         solution = _solve_densely(problem)
