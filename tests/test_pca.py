@@ -328,3 +328,42 @@ def test_ctrl_c_stops_a_fit_that_would_not_end():
 def test_bad_parameters_are_named(B, options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         dimfold.PCA(**options).fit(B)
+
+
+@solvers
+def test_a_share_of_variance_beside_a_huge_mean(B, solver):
+    X = B + 1.7e9 * (np.arange(50) == 0)
+    shares = dimfold.TruncatedSVD(0.9, solver=solver).fit(X).explained_variance_ratio_
+    assert shares[:-1].sum() <= 0.9 < shares.sum()
+    assert dimfold.PCA(0.9, solver=solver).fit(np.ones((100, 40))).n_components_ == 1
+
+
+def test_a_huge_mean_beside_a_moderate_one():
+    X = np.random.default_rng(0).standard_normal((1000, 3)) + np.array([1.7e12, 25, 0])
+    assert_allclose(dimfold.PCA().fit(X).singular_values_, reference_pca(X - X[0], 3)[0], rtol=1e-7)
+
+
+def test_a_spread_of_a_few_units_in_the_last_place():
+    small = np.random.default_rng(0).integers(0, 3, (10**6, 1))
+    assert_allclose(dimfold.column_stats(csr(1e15 + small)).variance, small.var(ddof=1))
+
+
+def test_partial_fit_invents_no_values_past_the_rank():
+    X = with_spectrum(np.random.default_rng(0), (2000, 10), np.array([90.0, 80, 70])) + 25
+    pca = dimfold.PCA(6).partial_fit(X[:2])
+    assert not hasattr(pca, "components_")
+    assert_allclose(pca.partial_fit(X[2:]).singular_values_, np.r_[reference_pca(X, 3)[0], 0, 0, 0])
+
+
+def test_score_beside_a_large_constant_column_and_noise_beside_a_huge_one(B):
+    X, plain = np.where(np.arange(50) == 3, 1.7e9, B), np.where(np.arange(50) == 3, 0, B)
+    assert dimfold.PCA(5).fit(X).score(csr(X)) == pytest.approx(sklearn.decomposition.PCA(5).fit(plain).score(plain))
+    X = B * np.where(np.arange(50) == 3, 1e8, 1)
+    assert dimfold.PCA(5).fit(X).noise_variance_ == pytest.approx((reference_pca(X, 50)[0][5:] ** 2).mean() / 199)
+
+
+@solvers
+def test_unscaled_columns_of_a_narrow_matrix_need_no_long_vectors(solver):
+    X = np.random.default_rng(0).standard_normal((200_000, 15)) * np.r_[1e9, np.linspace(2, 1, 14)]
+    pca = dimfold.PCA(5, solver=solver, max_memory="10MB").fit(X)
+    assert_allclose(pca.singular_values_, reference_pca(X, 5)[0], rtol=1e-6)

@@ -227,3 +227,10 @@ def test_bad_operators_are_named(B):
         dimfold.svd(operator(lambda v: B @ v * np.nan, rmatvec=B.T.__matmul__), 2)
     with pytest.raises(ValueError, match="scale=True needs the entries"):
         dimfold.svd(aslinearoperator(B), 2, scale=True)
+
+
+def test_the_smallest_value_of_an_ill_conditioned_matrix_takes_few_products():
+    A = np.random.default_rng(0).standard_normal((600, 300)) * np.logspace(0, -4, 300)
+    result = dimfold.svd(A, 1, which="smallest")
+    assert_triplets(A, result, which="smallest")
+    assert result.n_products < 5 * 300

@@ -1,5 +1,6 @@
 """What the estimators with a matrix of components share: scores from rows, and rows from scores."""
 
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -11,7 +12,13 @@ from dimfold._matrix.prepared import with_offsets
 from dimfold._matrix.seam import Matrix
 from dimfold._matrix.statistics import Moments
 from dimfold._operators.matrix import multiply
-from dimfold._operators.standardised import LARGEST_IMPLICIT_CENTRE
+from dimfold._operators.standardised import LARGEST_CENTRE_IN_SQUARES, LARGEST_IMPLICIT_CENTRE
+
+
+def strips(vectors: np.ndarray) -> Iterator[slice]:
+    """Runs of rows that are small enough to copy."""
+    step = max(1, DENSE_BLOCK_ENTRIES // vectors.shape[1])
+    return (slice(first, first + step) for first in range(0, len(vectors), step))
 
 
 def _reconstruct(components: Any, factors: Any, scale: Any, mean: Any, out: np.ndarray, block: Block, _: int) -> None:
@@ -50,7 +57,7 @@ class LinearEstimator(Estimator):
         if moments is None:
             return
         center = moments.mean
-        largest_implicit = LARGEST_IMPLICIT_CENTRE if dtype == np.float64 else 30
+        largest_implicit = LARGEST_IMPLICIT_CENTRE if dtype == np.float64 else LARGEST_CENTRE_IN_SQUARES
         dwarfed = np.flatnonzero(np.abs(center) * (np.sqrt(n_rows) / largest_implicit) > moments.spread)
         # The loadings of a constant column are zero but for error, unless a component has no variance.
         is_idle = (moments.spread[dwarfed] == 0) & (np.abs(vectors[dwarfed]).max(axis=1) < 1e-5)
@@ -60,9 +67,8 @@ class LinearEstimator(Estimator):
             self._offsets[dwarfed] = center[dwarfed]
             center = center - self._offsets
         center = center if scale is None else center / scale
-        step = max(1, DENSE_BLOCK_ENTRIES // self.n_components_)  # each stretch may be cast to float64
-        for first in range(0, len(center), step):
-            self._bias -= center[first : first + step] @ vectors[first : first + step]
+        for rows in strips(vectors):
+            self._bias -= center[rows] @ vectors[rows]
 
     def _stored(self, matrix: Matrix) -> Matrix:
         return matrix if self._offsets is None else with_offsets(matrix, self._offsets)

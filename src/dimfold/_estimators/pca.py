@@ -8,11 +8,13 @@ import numpy as np
 
 from dimfold._arguments import check_flag
 from dimfold._errors import NotFittedError
+from dimfold._estimators.linear import strips
 from dimfold._estimators.spectral import SpectralEstimator
 from dimfold._matrix.inputs import as_matrix, check_size
+from dimfold._matrix.prepared import with_offsets
 from dimfold._matrix.seam import Matrix
 from dimfold._matrix.statistics import Moments, column_moments
-from dimfold._operators.standardised import resolve_center_and_scale, safe_norm
+from dimfold._operators.standardised import LARGEST_IMPLICIT_CENTRE, resolve_center_and_scale, safe_norm
 from dimfold._spectral.likelihood import log_likelihoods
 from dimfold._spectral.restarts import Goal
 from dimfold._spectral.running import RunningCovariance
@@ -25,6 +27,16 @@ _FITTED = frozenset({
     "explained_variance_ratio_", "residuals_", "n_samples_", "solver_", "n_passes_", "n_iter_",
     "_offsets", "_weights", "_bias", "_whitening", "_deviations",
 })  # fmt: skip
+
+
+def _unexplained(triplets: Triplets, norms: np.ndarray) -> float:
+    """The norm of what the components leave over, column by column, so that one huge column cannot drown the rest."""
+    rests = []
+    for rows in strips(triplets.right):
+        explained = triplets.right[rows] * triplets.values / np.where(norms[rows] > 0, norms[rows], 1)[:, None]
+        shares = 1 - np.square(explained).sum(axis=1)
+        rests.append(np.minimum(norms[rows] * np.sqrt(shares * (shares > 1e-11)), triplets.values[-1]))
+    return safe_norm(np.concatenate(rests))
 
 
 class PCA(SpectralEstimator):
@@ -71,7 +83,7 @@ class PCA(SpectralEstimator):
     def _decompose(self, matrix: Matrix, goal: Goal, share: float | None) -> Triplets:
         moments = column_moments(matrix)
         scale = self._scale_for(moments, matrix.shape[0])
-        enough = share and math.sqrt(share) * safe_norm(moments.spread if scale is None else moments.spread / scale)
+        enough = share and math.sqrt(share) * safe_norm(moments.scaled_spread(scale))
         triplets = self._find(matrix, moments, moments.mean, scale, goal, enough)
         self._set_model(triplets, moments, scale, matrix.shape[0], matrix.dtype)
         for name in [name for name in self.__dict__ if name.startswith("_batches") or name == "n_samples_seen_"]:
@@ -80,15 +92,17 @@ class PCA(SpectralEstimator):
 
     def _set_model(self, triplets: Triplets, moments: Moments, scale: Any, n_rows: int, dtype: np.dtype) -> None:
         values, root = triplets.values, math.sqrt(max(1, n_rows - 1))
-        total = safe_norm(moments.spread if scale is None else moments.spread / scale)
+        total = safe_norm(moments.scaled_spread(scale))
         ratios = (values / (total or math.inf)) ** 2
         n_left = min(n_rows, len(moments.mean)) - len(values)
-        left_over = 1 - ratios.sum()
-        noise = total / root * math.sqrt(left_over / n_left) if n_left and left_over > 1e-14 else 0.0
-        # What the rounding of float32 data adds to its rank is not to be blown up either.
-        offset = math.sqrt(n_rows) * np.abs(moments.mean if scale is None else moments.mean / scale)
-        rounding = np.finfo(dtype).eps * (values[0] + np.abs(triplets.right).T @ offset) if self.whiten else 0
-        whitening = root / np.where(values > rounding, values, np.inf) if self.whiten else None
+        left_over, norms = 1 - ratios.sum(), moments.scaled_spread(scale)
+        rest = total * math.sqrt(left_over) if left_over > 1e-8 else _unexplained(triplets, norms)
+        noise = rest / root / math.sqrt(n_left) if n_left else 0.0
+        whitening = None
+        if self.whiten:  # what the rounding of float32 data adds to its rank is not to be blown up either
+            offset = math.sqrt(n_rows) * np.abs(moments.mean if scale is None else moments.mean / scale)
+            sizes = sum(offset[rows] @ np.abs(triplets.right[rows]) for rows in strips(triplets.right))
+            whitening = root / np.where(values > np.finfo(dtype).eps * (values[0] + sizes), values, np.inf)
         self._set_components(triplets.right, dtype, n_rows, moments, scale, whitening)
         self._deviations = np.append(values / root, noise)
         """Along each component, and then of the noise. Unlike variances, they cannot overflow."""
@@ -143,7 +157,10 @@ class PCA(SpectralEstimator):
         model = object.__new__(type(self))  # built aside, so that other threads never see half of it
         model.__dict__.update(self.__dict__)
         with self._job() as job, np.errstate(over="ignore"):
-            goal, share = self._goal(job, (running.n_rows, self.n_features_in_))
+            try:
+                goal, share = self._goal(job, (running.n_rows, self.n_features_in_))
+            except ValueError as error:
+                raise NotFittedError(f"{error} Give partial_fit more rows.") from None
             scale = self._scale_for(running.moments, running.n_rows)
             triplets = running.triplets(scale, goal, share)
             model._set_model(triplets, running.moments, scale, running.n_rows, dtype)
@@ -158,13 +175,19 @@ class PCA(SpectralEstimator):
     def score_samples(self, X: Any) -> Any:
         """The log-likelihood of each row under probabilistic PCA, in the units of the data."""
         self._check_fitted()
-        center = self.mean_ if self._offsets is None else np.where(self._offsets != 0, 0, self.mean_)
+        center = self.mean_.astype(np.float64)
+        offsets = np.zeros(len(center)) if self._offsets is None else self._offsets.copy()
+        # A large constant column has no loadings, so transform needs no offset for it. The length of a row does.
+        weighted = np.abs(center if self._weights is None else center * self._weights)
+        large = np.flatnonzero((weighted > LARGEST_IMPLICIT_CENTRE * self._deviations[-1]) & (offsets == 0))
+        idle = large[~self.components_[:, large].any(axis=0)]
+        offsets[idle] = center[idle]
         with self._job() as job:
             self._check_names(X)
             matrix = as_matrix(X, job, min_rows=0)
             self._check_width(matrix)
-            model = (self.components_.T, self._deviations, center, self._weights, self._bias)
-            return log_likelihoods(self._stored(matrix), *model)
+            model = (self.components_.T, self._deviations, np.where(offsets != 0, 0, center), self._weights, self._bias)
+            return log_likelihoods(with_offsets(matrix, offsets), *model)
 
     def score(self, X: Any, y: Any = None) -> float:
         """The mean of ``score_samples``. On held-out rows it peaks near the true number of components."""

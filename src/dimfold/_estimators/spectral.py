@@ -12,7 +12,8 @@ from dimfold._matrix.seam import LocalMatrix, Matrix, check_out
 from dimfold._matrix.statistics import Moments
 from dimfold._spectral.functions import convergence_error, make_goal
 from dimfold._spectral.restarts import Goal
-from dimfold._spectral.singular import Subject, Triplets, find_triplets
+from dimfold._spectral.singular import Triplets, find_triplets
+from dimfold._spectral.subject import Subject
 
 _METHODS = {"auto": "auto", "lanczos": "lanczos", "covariance": "dense"}
 # The search for a share of the variance starts with this many components.
@@ -60,6 +61,7 @@ class SpectralEstimator(LinearEstimator):
 
     def _fit_triplets(self, matrix: Matrix) -> Triplets:
         goal, share = self._goal(matrix.job, matrix.shape)
+        goal.casts_result = matrix.dtype == np.float32
         matrix.job.check_result((matrix.shape[1], goal.k), matrix.dtype)
         with np.errstate(over="ignore"):  # variances may overflow where singular values do not
             triplets = self._decompose(matrix, goal, share)

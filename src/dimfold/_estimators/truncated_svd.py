@@ -12,6 +12,7 @@ from dimfold._matrix.statistics import Moments, column_moments
 from dimfold._operators.standardised import Standardisation, safe_norm
 from dimfold._spectral.restarts import Goal
 from dimfold._spectral.singular import Triplets
+from dimfold._spectral.solver import count_to_exceed
 
 
 def _score_spreads(matrix: Matrix, moments: Moments, triplets: Triplets) -> np.ndarray:
@@ -63,12 +64,14 @@ class TruncatedSVD(SpectralEstimator):
         n_rows, moments = matrix.shape[0], column_moments(matrix)
         total = safe_norm(moments.spread)
         # At most all of the mean is among the components, so this much leaves them the share of the variance.
-        enough = share and math.hypot(math.sqrt(share) * total, math.sqrt(n_rows) * safe_norm(moments.mean))
+        # The margin is for a mean so large that its rounding hides the variance.
+        from_mean = math.sqrt(n_rows) * safe_norm(moments.mean) * (1 + 1e-12)
+        enough = share and math.hypot(math.sqrt(share) * total, from_mean)
         triplets = self._find(matrix, moments, None, None, goal, enough)
         spreads = _score_spreads(matrix, moments, triplets)
         ratios = (spreads / (total or math.inf)) ** 2
         if share is not None:
-            kept = slice(int(np.searchsorted(np.cumsum(ratios), share, "right")) + 1)
+            kept = slice(count_to_exceed(ratios, share))
             values, residuals, right = triplets.values[kept], triplets.residuals[kept], triplets.right[:, kept]
             triplets = replace(triplets, values=values, residuals=residuals, right=right, scores=None)
             spreads, ratios = spreads[kept], ratios[kept]

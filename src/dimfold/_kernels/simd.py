@@ -20,6 +20,7 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.core.registry import cpu_target
+from numba.core.types.misc import unliteral
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 ALIGNMENT = 64
@@ -138,7 +139,7 @@ def _first_lanes(context: Any, builder: Any, n_type: Any, n: Any, count: int) ->
 @_operation
 def splat(value: Any, like: Any) -> Any:
     """``value`` in every lane."""
-    result = Vector(types.unliteral(value), like.count)
+    result = Vector(unliteral(value), like.count)
     return result, lambda context, builder, x, _: _broadcast(builder, x, like.count)
 
 

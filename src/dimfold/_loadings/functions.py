@@ -16,7 +16,8 @@ from dimfold._operators.base import Adjoint
 from dimfold._operators.standardised import Standardisation, resolve_center_and_scale
 from dimfold._spectral.functions import convergence_error, make_goal
 from dimfold._spectral.signs import fix_signs
-from dimfold._spectral.singular import Subject, find_triplets
+from dimfold._spectral.singular import find_triplets
+from dimfold._spectral.subject import Subject
 
 
 class SparseSVD(NamedTuple):

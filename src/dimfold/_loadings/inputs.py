@@ -17,12 +17,13 @@ from dimfold._matrix.seam import InMemory, Matrix
 from dimfold._matrix.statistics import Moments
 from dimfold._operators.base import Adjoint, Weighted
 from dimfold._operators.matrix import MatrixOperator
-from dimfold._operators.standardised import Standardisation
-from dimfold._spectral.covariance import LARGEST_IMPLICIT_CENTRE, gram_matrix, gram_matrix_cost, gram_matrix_memory
+from dimfold._operators.standardised import LARGEST_CENTRE_IN_SQUARES, Standardisation
+from dimfold._spectral.covariance import gram_matrix, gram_matrix_cost, gram_matrix_memory
 from dimfold._spectral.problems import Hermitian
 from dimfold._spectral.restarts import Goal
-from dimfold._spectral.singular import Subject, find_triplets
+from dimfold._spectral.singular import find_triplets
 from dimfold._spectral.solver import solve
+from dimfold._spectral.subject import Subject
 
 # Beyond this many features, a product with their dense covariance is no faster than a pass over sparse rows.
 _LARGEST_EXPLICIT = 4096
@@ -56,7 +57,7 @@ class OfData(Input):
     def __init__(self, matrix: Matrix, moments: Moments, scale: np.ndarray | None) -> None:
         self._matrix, self._moments, self._scale, self.job = matrix, moments, scale, matrix.job
         n_rows = matrix.shape[0]
-        self._standardisation = Standardisation.of(moments, n_rows, moments.mean, scale, LARGEST_IMPLICIT_CENTRE)
+        self._standardisation = Standardisation.of(moments, n_rows, moments.mean, scale, LARGEST_CENTRE_IN_SQUARES)
         self._operator = self._standardisation.operator(matrix)
         self.diagonal = self._standardisation.column_norms**2
         self.unit = self._standardisation.unit * math.sqrt(max(1, n_rows - 1))

@@ -65,6 +65,9 @@ def dense_numbers(X: Any, name: str = "X", allow_complex: bool = False) -> np.nd
         except (TypeError, ValueError) as error:
             raise type(error)(f"{name} must hold only numbers ({error}). Drop the columns that hold labels.") from None
     _check_shape_and_type(array, name, allow_complex)
+    if array.dtype.itemsize > result_dtype(array.dtype).itemsize:  # a long double may overflow float64
+        with np.errstate(over="ignore"):
+            array = array.astype(result_dtype(array.dtype))
     return read_only(array if array.flags.aligned else array.copy())
 
 

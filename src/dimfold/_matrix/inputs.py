@@ -4,8 +4,10 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import scipy.sparse
 
 from dimfold._kernels.job import Job
+from dimfold._matrix.blocks import result_dtype
 from dimfold._matrix.checks import checked_block, dense_numbers, unwrap_sparse_frame
 from dimfold._matrix.seam import InMemory, Matrix
 from dimfold._matrix.sources.base import Source
@@ -39,9 +41,17 @@ def as_matrix(
         matrix = bind(X, job, partial(checked_block, job=job, **checks), once)
         dense_numbers(np.empty((0, 0), matrix.dtype), name, allow_complex)  # the type is refused before any pass
     else:
-        matrix = InMemory(checked_block(unwrap_sparse_frame(X), job, **checks), job)
+        if scipy.sparse.issparse(X := unwrap_sparse_frame(X)):
+            _hold_conversion(X, job, name)
+        matrix = InMemory(checked_block(X, job, **checks), job)
     check_size(matrix.shape, name, min_rows)
     return matrix
+
+
+def _hold_conversion(X: Any, job: Job, name: str) -> None:
+    if X.format != "csr":
+        entry_bytes = result_dtype(X.dtype).itemsize + (4 if max(X.nnz, *X.shape) < 2**31 else 8)
+        job.hold(X.nnz * entry_bytes, f"Converting {name} from {X.format.upper()} to CSR")
 
 
 def check_size(shape: tuple[int, int], name: str = "X", min_rows: int = 1) -> None:

@@ -38,6 +38,9 @@ class Moments(NamedTuple):
     """The root of the sum of squares about the mean. It is exactly zero for a constant column."""
     n_nonzero: np.ndarray
 
+    def scaled_spread(self, scale: np.ndarray | None) -> np.ndarray:
+        return self.spread if scale is None else self.spread / scale
+
 
 @kernel(inline=True)
 def _terms(value: float, column: Any, frame: Any) -> tuple[float, float, float, float]:
@@ -95,13 +98,19 @@ def _real_moments(matrix: Matrix, part: str) -> Moments:
 
     # Measure again, about the mean and in units of a power of two near each column's size.
     unit = np.ldexp(1.0, np.clip(-np.frexp(size)[1], -1000, 1000))
-    pivot = mean * unit
-    count, total, squares, _ = measure(np.array([unit, pivot]))
-    total = total - (n_rows - count) * pivot
-    squares = squares + (n_rows - count) * pivot**2
-    about_mean = squares - total**2 / n_rows
-    about_mean[about_mean <= 1e-7 * squares] = 0  # every d was the same: the rounding error of the first mean
-    return Moments((pivot + total / n_rows) / unit, np.sqrt(about_mean) / unit, count.astype(np.int64))
+    corrected = mean * unit
+    for _ in range(3):
+        pivot = corrected
+        count, total, squares, _ = measure(np.array([unit, pivot]))
+        total = total - (n_rows - count) * pivot
+        squares = squares + (n_rows - count) * pivot**2
+        corrected, about_mean = pivot + total / n_rows, squares - total**2 / n_rows
+        # In a constant column, every d is the error of the last mean. If that is large, it could hide a small spread.
+        looks_constant = about_mean <= 1e-7 * squares
+        if not (looks_constant & (1e-7 * squares > np.spacing(pivot) ** 2 / 4)).any():
+            break
+    about_mean[looks_constant] = 0
+    return Moments(corrected / unit, np.sqrt(about_mean) / unit, count.astype(np.int64))
 
 
 def column_moments(matrix: Matrix) -> Moments:

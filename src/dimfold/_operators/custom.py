@@ -21,18 +21,19 @@ class CustomOperator(Operator):
         self.shape = (int(linear_operator.shape[0]), int(linear_operator.shape[1]))
         self.result_dtype = result_dtype(np.dtype(linear_operator.dtype))
         self.dtype = np.promote_types(self.result_dtype, dtype)
-        # SciPy's stand-in for a missing matmat hands matvec N x 1 arrays, which many functions get wrong.
-        base = sys.modules["scipy.sparse.linalg"].LinearOperator
-        self._takes_blocks = type(linear_operator)._matmat is not base._matmat and (
-            getattr(linear_operator, "_CustomLinearOperator__matmat_impl", True) is not None
-        )
 
     def cost(self, width: int) -> float:
         return width * (10_000 + 20 * sum(self.shape)) * self.job.n_threads
 
+    def _takes_blocks(self, prefix: str) -> bool:
+        """SciPy's stand-in for a missing matmat hands matvec N x 1 arrays, which many functions get wrong."""
+        base = sys.modules["scipy.sparse.linalg"].LinearOperator
+        is_given = getattr(self._operator, f"_CustomLinearOperator__{prefix}matmat_impl", True) is not None
+        return is_given and type(self._operator)._matmat is not base._matmat
+
     def _product(self, prefix: str, block: np.ndarray) -> np.ndarray:
         block = np.array(block, self.dtype)  # the caller's function may change it, or return it
-        if self._takes_blocks:
+        if self._takes_blocks(prefix):
             result = np.array(getattr(self._operator, f"{prefix}matmat")(block))
         else:
             vectors = np.ascontiguousarray(block.T)

@@ -156,7 +156,7 @@ def multiply(
         like = _lanes_for(len(bias), most=simd.register_bytes())  # eight registers of doubles
         _csr_multiply(*block[:3], None if weights is None else read_only(weights), V, bias, reals, like, _is_far(V))
     else:
-        block = block if weights is None else block * weights.astype(block.dtype)
+        block = block if weights is None else np.multiply(block, weights, out=np.empty(block.shape, block.dtype))
         for rows, scores in _stacked(block, out):
             np.matmul(rows, V, out=scores)
         if bias.any():

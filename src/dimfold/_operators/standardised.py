@@ -17,6 +17,8 @@ from dimfold._operators.matrix import MatrixOperator
 # Implicit centring loses the digits by which a column's centre exceeds its deviations. Beyond this factor the centre
 # is subtracted from the stored entries instead, a block at a time.
 LARGEST_IMPLICIT_CENTRE = 1e3
+# In A'A the loss is squared. A product in float32 has about as few digits to spare.
+LARGEST_CENTRE_IN_SQUARES = 30.0
 
 
 def safe_norm(values: np.ndarray) -> float:

@@ -9,15 +9,14 @@ import numpy as np
 from dimfold._arguments import check_flag
 from dimfold._kernels.jit import kernel
 from dimfold._kernels.job import Job
-from dimfold._matrix.blocks import Block, SparseBlock
+from dimfold._matrix.blocks import Block, SparseBlock, slice_rows
 from dimfold._matrix.inputs import as_matrix
 from dimfold._matrix.prepared import with_weights
 from dimfold._matrix.seam import Matrix
 from dimfold._matrix.statistics import column_moments
-from dimfold._operators.standardised import Standardisation, standard_deviations
-
-# In A'A the loss from implicit centring is squared, so it is allowed for smaller centres than in a product.
-LARGEST_IMPLICIT_CENTRE = 30.0
+from dimfold._operators import products
+from dimfold._operators.matrix import entry_cost
+from dimfold._operators.standardised import LARGEST_CENTRE_IN_SQUARES, Standardisation, standard_deviations
 
 
 @kernel
@@ -95,7 +94,8 @@ def gram_matrix(matrix: Matrix, standardisation: Standardisation) -> np.ndarray:
     job.use_blas()
     job.require(gram_matrix_memory(matrix), f"The covariance of {n:,} columns")
     stored, center, weights = standardisation.stored(matrix), standardisation.center, standardisation.weights
-    mean = standardisation.stored_mean
+    # An offset leaves the rounding of a mean behind, which the other columns' centres would magnify.
+    mean = standardisation.stored_mean if standardisation.offsets is None else column_moments(stored).mean
     if weights is not None and ((weights > 1e100) | ((weights > 0) & (weights < 1e-100)) | (abs(mean) > 1e100)).any():
         # The products of the raw entries would overflow or underflow.
         stored, mean, center = (
@@ -121,6 +121,25 @@ def gram_matrix(matrix: Matrix, standardisation: Standardisation) -> np.ndarray:
     return G
 
 
+def _add_rotated_block(V: np.ndarray, bias: np.ndarray, total: np.ndarray, block: Block, first_row: int) -> None:
+    step = _tile_rows(len(V))
+    for first in range(0, block.shape[0], step):
+        rows = slice_rows(block, first, min(first + step, block.shape[0]))
+        rotated = np.empty((rows.shape[0], len(V)))
+        products.multiply(V, bias, None, None, rotated, rows, first_row + first)
+        total += rotated.T @ rotated
+
+
+def rotated_gram_matrix(matrix: Matrix, standardisation: Standardisation, V: np.ndarray) -> np.ndarray:
+    """``(A V)' (A V)`` for a square V, with each entry accurate against the lengths of its own two columns."""
+    n, center, weights = len(V), standardisation.center, standardisation.weights
+    V = np.ascontiguousarray(V if weights is None else V * weights[:, None])
+    function = partial(_add_rotated_block, V, np.zeros(n) if center is None else -(center @ V))
+    cost = entry_cost(matrix, n) + matrix.shape[0] * _row_costs(n, 0)[1] / max(1, matrix.n_entries)
+    start, memory = partial(np.zeros, (n, n)), gram_matrix_memory(matrix)
+    return standardisation.stored(matrix).reduce(function, start, cost=cost, memory=memory)
+
+
 def covariance(
     X: Any,
     *,
@@ -141,7 +160,7 @@ def covariance(
         job.require(gram_matrix_memory(matrix), f"The covariance of {n:,} columns")
         moments = column_moments(matrix)
         deviations = standard_deviations(moments, n_rows)
-        standardisation = Standardisation.of(moments, n_rows, moments.mean, deviations, LARGEST_IMPLICIT_CENTRE)
+        standardisation = Standardisation.of(moments, n_rows, moments.mean, deviations, LARGEST_CENTRE_IN_SQUARES)
         G = gram_matrix(matrix, standardisation)
         G /= n_rows - 1
         np.clip(G, -1, 1, out=G)

@@ -21,8 +21,9 @@ from dimfold._spectral.basis import orthonormalised, random_block
 from dimfold._spectral.problems import Hermitian
 from dimfold._spectral.restarts import Goal
 from dimfold._spectral.signs import fix_signs
-from dimfold._spectral.singular import Subject, find_triplets
+from dimfold._spectral.singular import find_triplets
 from dimfold._spectral.solver import solve
+from dimfold._spectral.subject import Subject
 
 # Products that may be rounded to float32 cannot give residuals below this share of the norm.
 _SINGLE_PRECISION_FLOOR = 4 * float(np.finfo(np.float32).eps)
@@ -187,7 +188,7 @@ def svd(
         k = check_integer("k", k, 1, min(base.shape), "the smaller side of A")
         goal = make_goal(job, k, which, tol, max_iter, rng, min(base.shape))
         method = _method(goal, work, verbose, max_iter, start)
-        is_single = np.finfo(base.result_dtype).bits == 32
+        goal.casts_result = is_single = np.finfo(base.result_dtype).bits == 32
         if shift and n_rows != n_columns:
             raise ValueError(f"shift needs a square matrix, but A has shape {base.shape}.")
 

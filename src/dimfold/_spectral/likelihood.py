@@ -57,4 +57,6 @@ def log_likelihoods(matrix: Matrix, V: np.ndarray, deviations: np.ndarray, cente
     constant = -log_volume - n / 2 * math.log(2 * math.pi)
     model = (V, bias / noise, center, weights, precisions, np.square(center * weights).sum(), constant)
     cost = entry_cost(matrix, k) + 1
-    return matrix.map(partial(_score_block, model), 1, np.float64, cost=cost, max_entries=DENSE_BLOCK_ENTRIES)[:, 0]
+    n_rows = max(16, DENSE_BLOCK_ENTRIES // (2 * k if matrix.is_sparse else n))  # that a block's scores or copies have
+    max_entries = n_rows * (1 + matrix.n_entries // max(1, matrix.shape[0]))
+    return matrix.map(partial(_score_block, model), 1, np.float64, cost=cost, max_entries=max_entries)[:, 0]

@@ -67,9 +67,11 @@ def _plan(work: Work, k: int, width: int, capacity: int, dtype: np.dtype, job: J
 
 
 def _capacity(work: Work, k: int, width: int, is_slow: bool) -> int:
-    """A larger basis needs fewer products, so it grows until orthogonalising costs a fair share of a product."""
-    affordable = 0.4 * work.product_cost(width) / (sum(work.lengths) * 8 * 0.07)
-    roomy = min(affordable, (work.product_cost(width) * 3) ** (1 / 3), k + 100 * width)
+    """A larger basis needs fewer products. Once those are costly, it stops growing, so that more rows need no more."""
+    cost, vector_bytes = work.product_cost(8), 8 * sum(work.lengths)
+    roomy = min(k + 320, 40e6 / vector_bytes)
+    if cost < 2e6:  # orthogonalising and the small eigenproblems should cost less than the products
+        roomy = min(roomy, 6 * cost / vector_bytes, (3 * cost) ** (1 / 3))
     return int(max(2 * k + 7 * width, roomy, 40 * width if is_slow else 0))
 
 

@@ -35,6 +35,8 @@ class Goal:
     """A residual of this share of the matrix's norm is rounding, and always allowed."""
     enough: float | None = None
     """If set, k is only a first guess: the fewest singular values whose squares add up to more than this are wanted."""
+    casts_result: bool = False
+    """The caller wants single precision, so the vectors in double precision are working memory."""
     start: np.ndarray | None = None
     """A unit vector that the first block should lean towards."""
     n_restarts: int = 0

@@ -9,7 +9,7 @@ from dimfold._kernels.job import Job
 from dimfold._matrix.seam import InMemory, Matrix
 from dimfold._matrix.statistics import Moments, column_moments
 from dimfold._operators.matrix import MatrixOperator
-from dimfold._operators.standardised import Standardisation, safe_norm, unit_for
+from dimfold._operators.standardised import LARGEST_CENTRE_IN_SQUARES, Standardisation, safe_norm, unit_for
 from dimfold._spectral import covariance
 from dimfold._spectral.problems import EPS, Gram
 from dimfold._spectral.restarts import Goal
@@ -39,7 +39,7 @@ class RunningCovariance(NamedTuple):
         spread = np.hypot(np.hypot(old.spread, new.spread), gap)
         scale = np.where(spread > 0, spread, 1.0)
         with batch.job.holding(self.correlation.nbytes, "The running covariance"):
-            standardisation = Standardisation.of(new, n_new, new.mean, scale, covariance.LARGEST_IMPLICIT_CENTRE)
+            standardisation = Standardisation.of(new, n_new, new.mean, scale, LARGEST_CENTRE_IN_SQUARES)
             correlation = covariance.gram_matrix(batch, standardisation)
         correlation /= standardisation.unit
         correlation /= standardisation.unit
@@ -52,7 +52,7 @@ class RunningCovariance(NamedTuple):
     def triplets(self, scale: np.ndarray | None, goal: Goal, share: float | None) -> Triplets:
         """Of the centred rows divided by ``scale``. With the rows gone, values lost to rounding are taken for zero."""
         goal.job.use_blas()
-        norms = self.moments.spread if scale is None else self.moments.spread / scale
+        norms = self.moments.scaled_spread(scale)
         unit = unit_for(safe_norm(norms))
         norms = norms * unit
         goal.enough = share and share * float(norms @ norms)
@@ -60,7 +60,10 @@ class RunningCovariance(NamedTuple):
         G *= norms[:, None]
         pairs = solve_formed(Gram(MatrixOperator(InMemory(G, goal.job)), goal, 0.0, wants_left=False), G)
         pairs = pairs.take(slice(self.n_rows))
-        noise = 10 * EPS * float(norms @ norms)
+        # Rounding follows the columns as they were summed: with their means, unless those were too large to leave in.
+        spread, from_mean = self.moments.spread, np.abs(self.moments.mean) * math.sqrt(self.n_rows)
+        summed = norms * np.minimum(np.hypot(1, from_mean / np.where(spread > 0, spread, 1)), LARGEST_CENTRE_IN_SQUARES)
+        noise = (10 + math.sqrt(self.n_rows) / 4) * EPS * float(summed @ summed)
         values = np.sqrt(np.where(pairs.values > noise, pairs.values, 0))
         residuals = (pairs.residuals + noise) / np.where(values > 0, values, math.sqrt(noise) or 1)
         fix_signs(pairs.vectors[0])

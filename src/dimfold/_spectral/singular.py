@@ -1,24 +1,18 @@
-"""Singular triplets of an operator: from A'A where that is accurate enough, else by bidiagonalisation."""
+"""Singular triplets of an operator: from A'A where that is accurate enough, else from A itself."""
 
-import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 
-from dimfold._matrix.prepared import transposed, without_empty_columns
-from dimfold._matrix.seam import Matrix
-from dimfold._matrix.statistics import Moments
-from dimfold._operators.base import Adjoint, Demeaned, Operator
-from dimfold._operators.matrix import MatrixOperator, suits_single_precision
-from dimfold._operators.standardised import Standardisation, safe_norm
+from dimfold._operators.base import Adjoint
 from dimfold._spectral import covariance
+from dimfold._spectral.factorisations import lapack
 from dimfold._spectral.problems import EPS, Gram, Pairs, Singular
 from dimfold._spectral.restarts import Goal
 from dimfold._spectral.signs import fix_signs
-from dimfold._spectral.solver import solve, solve_iteratively
+from dimfold._spectral.solver import Solution, count_to_exceed, solve, solve_iteratively
+from dimfold._spectral.subject import Subject
 
 
 @dataclass
@@ -38,7 +32,7 @@ class Triplets:
 class _Covariance(Gram):
     """A'A of a tall, real matrix, which one pass can accumulate."""
 
-    def __init__(self, subject: "Subject", goal: Goal, wants_left: bool) -> None:
+    def __init__(self, subject: Subject, goal: Goal, wants_left: bool) -> None:
         super().__init__(subject.operator, goal, subject.norm, wants_left)
         assert subject.matrix is not None and subject.for_covariance is not None
         self._matrix, self._standardise = subject.matrix, subject.for_covariance
@@ -62,89 +56,93 @@ class _Covariance(Gram):
         self.noise = max(self.noise, 10 * EPS * self._standardisation.uncentred_norm**2)
         return self.verify(pairs.vectors)
 
+    def resolved(self) -> Pairs:
+        """The wanted singular values and right vectors at any range, in two passes and with no vector of the long side.
 
-def _typical_count(norms: np.ndarray, counts: np.ndarray) -> float:
-    """The mean length of the columns, by their squared norms. The very largest mostly lie among the vectors found."""
-    if len(norms) > 1000:
-        norms = np.where(norms < np.partition(norms, -20)[-20], norms, 0)
-    return float(norms**2 @ counts / (norms @ norms or 1))
-
-
-@dataclass
-class Subject:
-    """What is to be decomposed: ``operator / unit``."""
-
-    operator: Operator
-    unit: float
-    norm: float = 0.0
-    """A lower bound on the norm of the operator without its centring."""
-    matrix: Matrix | None = None
-    """The rows that the operator passes over."""
-    for_covariance: Callable[[], Standardisation] | None = None
-    used: np.ndarray | None = None
-    """The columns that the operator has, if empty ones were dropped."""
-
-    @classmethod
-    def of_matrix(
-        cls, matrix: Matrix, moments: Moments, center: np.ndarray | None, scale: np.ndarray | None, min_columns: int
-    ) -> "Subject":
-        """``(matrix - center) / scale``. If most columns are empty, and ``min_columns`` are not, they are dropped."""
-        n_rows, n_columns = matrix.shape
-        matrix.job.hold(80 * n_columns, f"Describing {n_columns:,} columns")
-        used = moments.n_nonzero > 0
-        if center is not None:
-            used |= center != 0
-        if drops := matrix.is_sparse and min_columns <= np.count_nonzero(used) <= len(used) // 2:
-            matrix, moments = without_empty_columns(matrix, used), Moments(*(part[used] for part in moments))
-            center, scale = (None if part is None else part[used] for part in (center, scale))
-        standardisation = Standardisation.of(moments, n_rows, center, scale)
-        typical_count = _typical_count(standardisation.column_norms, moments.n_nonzero)
-        by_columns = None
-        if n_rows < matrix.shape[1] and (center is None or standardisation.removes_mean):
-            by_columns = transposed(standardisation.stored(matrix), standardisation.weights)
-        if by_columns is None:
-            operator = standardisation.operator(matrix, suits_single_precision(matrix, typical_count))
-        else:  # A A' then takes one pass, and no vector of the long side
-            single = suits_single_precision(by_columns, max(typical_count, matrix.n_entries / n_rows))
-            matrix, operator = by_columns, Adjoint(MatrixOperator(by_columns, single=single))
-            operator = operator if center is None else Demeaned(operator)
-        mean = standardisation.stored_mean * (1 if standardisation.weights is None else standardisation.weights)
-        norm = max(math.sqrt(n_rows) * safe_norm(mean), float(standardisation.column_norms.max()))
-        again = partial(Standardisation.of, moments, n_rows, center, scale, covariance.LARGEST_IMPLICIT_CENTRE)
-        return cls(operator, standardisation.unit, norm, matrix, again, used if drops else None)
+        The eigenvectors V of A'A make the columns of A V nearly orthogonal. Their inner products then hold even the
+        smallest values to the rounding of A itself.
+        """
+        V = lapack(np.linalg.eigh, self.dense())[1]
+        products = covariance.rotated_gram_matrix(self._matrix, self._standardisation, V)
+        norms = np.sqrt(np.diag(products))
+        divisors = np.where(norms > 0, norms, 1)
+        squares, axes = lapack(np.linalg.eigh, products / divisors / divisors[:, None])
+        _, values, right = lapack(np.linalg.svd, np.sqrt(np.maximum(squares, 0))[:, None] * axes.T * norms)
+        chosen = self.goal.order(values)[: self.goal.k]
+        rounding = np.full(len(chosen), 100 * EPS * max(self.norm, values[0]))
+        return Pairs(values[chosen], (V @ right[chosen].T,), rounding)
 
 
-def _tall_triplets(gram: Gram, method: str, start: np.ndarray | None) -> tuple[Pairs, bool, bool]:
-    """Pairs that hold singular values; whether they are right; and whether they came from the dense matrix."""
-    goal = gram.goal
-    guess = None if start is None else gram.verify((start,))
-    while True:
-        pairs, finished, is_dense = solve(gram, method, guess)
-        missing = -1 if goal.enough is None else goal.enough - pairs.values.sum()
-        if missing < 0 or is_dense or not finished or goal.k == gram.operator.shape[1] or not gram.accepts(pairs):
-            break
-        # No value still to come exceeds the last one found.
-        more = max(goal.k / 2, 1.5 * missing / max(pairs.values[-1], EPS * missing))
-        guess, goal.k = pairs, int(min(goal.k + more + 1, gram.operator.shape[1]))
-    if not finished or gram.accepts(pairs):
-        values = np.sqrt(np.abs(pairs.values))
-        is_zero = values <= goal.floor * gram.norm
-        residuals = np.where(is_zero, values, pairs.residuals / np.where(is_zero, 1, values))
-        return replace(pairs, values=np.where(is_zero, 0, values), residuals=residuals), finished, is_dense
+def _from_gram(gram: Gram, solution: Solution) -> Solution:
+    values = np.sqrt(np.abs(solution.pairs.values))
+    is_zero = values <= gram.goal.floor * gram.norm
+    residuals = np.where(is_zero, 0, solution.pairs.residuals / np.where(is_zero, 1, values))
+    return solution._replace(pairs=replace(solution.pairs, values=values, residuals=residuals))
 
-    singular, is_complete = Singular(gram.operator, goal, gram.norm), gram.resolves(pairs.values)
-    right = pairs.vectors[0]
-    del pairs, guess
-    with goal.job.holding(singular.verify_memory(goal.k), "Resolving values too small for the covariance"):
+
+def _by_bidiagonalisation(gram: Gram, method: str, right: np.ndarray, is_complete: bool) -> Solution:
+    """Go on from the ``right`` vectors of A'A, which may lack a small value unless ``is_complete``."""
+    goal, job, (n_rows, n) = gram.goal, gram.goal.job, gram.operator.shape
+    singular, purpose = Singular(gram.operator, goal, gram.norm), "Resolving values too small for the covariance"
+    with job.holding(singular.verify_memory(goal.k), purpose):
         pairs = singular.verify((right,))
-    if not (is_complete and singular.accepts(pairs)):
-        pairs, finished, _ = solve_iteratively(singular, pairs)
-    converged = finished and singular.accepts(pairs)
-    is_zero = pairs.values + pairs.residuals <= goal.floor * singular.norm
-    pairs = replace(
-        pairs, values=np.where(is_zero, 0, pairs.values), residuals=pairs.residuals + is_zero * pairs.values
-    )
-    return pairs, converged, is_dense
+    if is_complete and singular.accepts(pairs):
+        return Solution(pairs, finished=True)
+
+    def whole_fits() -> bool:
+        return method != "lanczos" and job.fits(singular.verify_memory(n))
+
+    whole_cost = (0.2 * n_rows + 0.5 * n) * n**2 + gram.dense_cost()
+    if not (singular.is_slow and whole_cost < 50 * singular.plan().cost and whole_fits()):
+        pairs, finished, _ = solve_iteratively(singular, pairs, whole_cost, whole_fits)
+        if finished or goal.n_restarts >= goal.max_restarts:
+            return Solution(pairs, finished and singular.accepts(pairs))
+    with job.holding(singular.verify_memory(n), purpose):
+        pairs = singular.verify((np.eye(n, dtype=gram.operator.dtype),)).take(np.arange(goal.k))
+    return Solution(pairs, singular.accepts(pairs), is_dense=True)
+
+
+def _tall_triplets(gram: Gram, method: str, start: np.ndarray | None) -> Solution:
+    """Pairs that hold singular values. ``finished`` means that they are right."""
+    goal, n = gram.goal, gram.operator.shape[1]
+    solution = solve(gram, method, None if start is None else gram.verify((start,)))
+    if not solution.finished or gram.accepts(solution.pairs):
+        solution = _from_gram(gram, solution)
+    elif (
+        isinstance(gram, _Covariance)
+        and not gram.wants_left
+        and (solution.is_dense or not goal.job.fits(5 * 8 * gram.operator.shape[0] * (goal.k + 8)))
+        and goal.job.fits(gram.dense_memory() + 8 * 8 * n * n)
+    ):
+        solution = Solution(gram.resolved(), finished=True, is_dense=True)
+    else:
+        right, is_complete, was_dense = (
+            solution.pairs.vectors[0],
+            gram.resolves(solution.pairs.values),
+            solution.is_dense,
+        )
+        del solution
+        solution = _by_bidiagonalisation(gram, method, right, is_complete)._replace(is_dense=was_dense)
+    pairs = solution.pairs
+    is_zero = pairs.values + pairs.residuals <= goal.floor * max(gram.norm, pairs.values.max())
+    pairs.values, pairs.residuals = np.where(is_zero, 0, pairs.values), pairs.residuals + is_zero * pairs.values
+    return solution
+
+
+def _enough_triplets(gram: Gram, method: str, enough: float) -> Solution:
+    """The fewest triplets whose squared values add up to more than ``enough``."""
+    goal, n, start = gram.goal, gram.operator.shape[1], None
+    while True:
+        solution = _tall_triplets(gram, method, start)
+        squares = solution.pairs.values**2
+        missing = enough - squares.sum()
+        if missing < 0 or not solution.finished or goal.k == n or not squares.all():
+            count = min(count_to_exceed(squares, enough), int(np.count_nonzero(squares)) or 1)
+            return solution._replace(pairs=solution.pairs.take(np.arange(count)))
+        if solution.is_dense:  # its choice of k was spoilt by rounding
+            goal.enough = None
+        more = max(goal.k / 2, 1.5 * missing / squares.min())  # no value still to come exceeds the last one found
+        start, goal.k = solution.pairs.vectors[0], int(min(goal.k + more + 1, n))
 
 
 def find_triplets(
@@ -166,11 +164,13 @@ def find_triplets(
         gram = _Covariance(subject, goal, wants_left)
     else:
         gram = Gram(operator, goal, subject.norm, wants_left)
-    pairs, converged, is_dense = _tall_triplets(gram, method, start)
+    if gram.wants_left and (goal.casts_result or (is_wide and not wants_right)):
+        goal.job.hold(max(operator.shape) * goal.k * operator.dtype.itemsize, "The long vectors in double precision")
+    enough = goal.enough
+    solution = _tall_triplets(gram, method, start) if enough is None else _enough_triplets(gram, method, enough)
+    pairs, converged, is_dense = solution
 
     order = goal.order(pairs.values)
-    if goal.enough is not None:
-        order = order[: int(np.searchsorted(np.cumsum(pairs.values[order] ** 2), goal.enough, "right")) + 1]
     if not np.array_equal(order, np.arange(len(pairs.values))):
         pairs = pairs.take(order)
     right, left, scores = (

@@ -129,6 +129,11 @@ def _eigh_memory(problem: Hermitian) -> int:
     return 5 * problem.operator.shape[1] ** 2 * problem.operator.dtype.itemsize
 
 
+def count_to_exceed(terms: np.ndarray, total: float) -> int:
+    """How many leading ``terms`` add up to more than ``total``: all of them if they never do, and one for a zero."""
+    return min(len(terms), int(np.searchsorted(np.cumsum(terms), total, "right")) + 1) if total else 1
+
+
 def solve_formed(problem: Hermitian, matrix: np.ndarray) -> Pairs:
     """The wanted pairs of a dense matrix, with their residuals against it."""
     goal, job = problem.goal, problem.goal.job
@@ -144,7 +149,7 @@ def solve_formed(problem: Hermitian, matrix: np.ndarray) -> Pairs:
     values, vectors = lapack(np.linalg.eigh, matrix)
     order = goal.order(values)
     if goal.enough is not None:
-        goal.k = min(len(values), int(np.searchsorted(np.cumsum(values[order]), goal.enough, "right")) + 1)
+        goal.k = count_to_exceed(values[order], goal.enough)
     values, vectors = values[order[: goal.k]], np.ascontiguousarray(vectors[:, order[: goal.k]])
     return Pairs(values, (vectors,), np.linalg.norm(matrix @ vectors - vectors * values, axis=0))
 

@@ -227,7 +227,8 @@ def _load(file: File, dialect: _Dialect, _: Job) -> Content:
             skip_blank_lines=False,
             na_values=_MISSING,
             keep_default_na=False,
-            float_precision="round_trip",
+            # From 3.1 on, pandas always reads exactly, and warns of this option.
+            **{"float_precision": "round_trip"} if np.lib.NumpyVersion(pandas.__version__) < "3.1.0" else {},
         )
     if not len(frame):
         raise ValueError("it holds no rows of numbers")

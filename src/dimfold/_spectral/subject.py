@@ -1,0 +1,66 @@
+"""What is to be decomposed, in the form in which its products are fastest."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from dimfold._matrix.prepared import transposed, without_empty_columns
+from dimfold._matrix.seam import Matrix
+from dimfold._matrix.statistics import Moments
+from dimfold._operators.base import Adjoint, Demeaned, Operator
+from dimfold._operators.matrix import MatrixOperator, suits_single_precision
+from dimfold._operators.standardised import LARGEST_CENTRE_IN_SQUARES, Standardisation, safe_norm
+
+
+def _typical_count(norms: np.ndarray, counts: np.ndarray) -> float:
+    """The mean length of the columns, by their squared norms. The very largest mostly lie among the vectors found."""
+    if len(norms) > 1000:
+        norms = np.where(norms < np.partition(norms, -20)[-20], norms, 0)
+    return float(norms**2 @ counts / (norms @ norms or 1))
+
+
+@dataclass
+class Subject:
+    """What is to be decomposed: ``operator / unit``."""
+
+    operator: Operator
+    unit: float
+    norm: float = 0.0
+    """A lower bound on the norm of the operator without its centring."""
+    matrix: Matrix | None = None
+    """The rows that the operator passes over."""
+    for_covariance: Callable[[], Standardisation] | None = None
+    used: np.ndarray | None = None
+    """The columns that the operator has, if empty ones were dropped."""
+
+    @classmethod
+    def of_matrix(
+        cls, matrix: Matrix, moments: Moments, center: np.ndarray | None, scale: np.ndarray | None, min_columns: int
+    ) -> "Subject":
+        """``(matrix - center) / scale``. If most columns are empty, and ``min_columns`` are not, they are dropped."""
+        n_rows, n_columns = matrix.shape
+        matrix.job.hold(80 * n_columns, f"Describing {n_columns:,} columns")
+        used = moments.n_nonzero > 0
+        if center is not None:
+            used |= center != 0
+        if drops := matrix.is_sparse and min_columns <= np.count_nonzero(used) <= len(used) // 2:
+            matrix, moments = without_empty_columns(matrix, used), Moments(*(part[used] for part in moments))
+            center, scale = (None if part is None else part[used] for part in (center, scale))
+        standardisation = Standardisation.of(moments, n_rows, center, scale)
+        typical_count = _typical_count(standardisation.column_norms, moments.n_nonzero)
+        by_columns = None
+        if n_rows < matrix.shape[1] and (center is None or standardisation.removes_mean):
+            by_columns = transposed(standardisation.stored(matrix), standardisation.weights)
+        if by_columns is None:
+            operator = standardisation.operator(matrix, suits_single_precision(matrix, typical_count))
+        else:  # A A' then takes one pass, and no vector of the long side
+            single = suits_single_precision(by_columns, max(typical_count, matrix.n_entries / n_rows))
+            matrix, operator = by_columns, Adjoint(MatrixOperator(by_columns, single=single))
+            operator = operator if center is None else Demeaned(operator)
+        mean = standardisation.stored_mean * (1 if standardisation.weights is None else standardisation.weights)
+        norm = max(math.sqrt(n_rows) * safe_norm(mean), float(standardisation.column_norms.max()))
+        again = partial(Standardisation.of, moments, n_rows, center, scale, LARGEST_CENTRE_IN_SQUARES)
+        return cls(operator, standardisation.unit, norm, matrix, again, used if drops else None)
