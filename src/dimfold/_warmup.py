@@ -16,6 +16,7 @@ from dimfold._estimators.truncated_svd import TruncatedSVD
 from dimfold._kernels.job import Job
 from dimfold._matrix.inputs import as_matrix
 from dimfold._operators.matrix import MatrixOperator
+from dimfold._operators.rank_one import combine_rows, subtract_outer
 from dimfold._projection.distortion import distortion
 from dimfold._spectral.functions import eigh, svd
 
@@ -55,6 +56,8 @@ def _rehearse_products(X: Any) -> None:
             V = np.ones((X.shape[1], width), dtype)
             operator.adjoint(operator.apply(V))
             operator.gram(V)
+            for factors in (None, np.ones(len(V))):
+                subtract_outer(V, factors, combine_rows(factors, V))
 
 
 def _rehearse_fits(dtype: Any, index_dtype: Any) -> None:
