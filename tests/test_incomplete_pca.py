@@ -318,11 +318,12 @@ def test_a_file_is_streamed_within_max_memory(solver, tmp_path):
 @pytest.mark.parametrize("shape", [(3000, 100), (60, 5000)])
 def test_the_memory_that_a_refusal_names_is_enough(solver, shape):
     X = planted(*shape, [2, 1], 0.3, 0.6)[1]
-    expected = IncompletePCA(4, solver=solver).fit(X).score(X)
+    model = IncompletePCA(4, solver=solver, tol=1e-7)  # memory changes the start, so both must run to the end
+    expected = model.fit(X).score(X)
     with pytest.raises(MemoryError, match="max_memory of at least") as refusal:
         IncompletePCA(4, solver=solver, max_memory="20kB").fit(X)
     enough = re.search(r"at least (\S+B)", str(refusal.value))[1]
-    assert_allclose(IncompletePCA(4, solver=solver, max_memory=enough).fit(X).score(X), expected, rtol=2e-3)
+    assert_allclose(model.set_params(max_memory=enough).fit(X).score(X), expected, rtol=1e-3)
 
 
 @each_solver

@@ -215,13 +215,13 @@ def test_forked_children_fit_even_while_the_parent_is_busy():
     busy = threading.Thread(target=keep_busy, daemon=True)
     busy.start()
     with multiprocessing.get_context("fork").Pool(2, maxtasksperchild=1) as pool:
-        results = pool.map_async(work, range(6), chunksize=1).get(timeout=200)
+        results = pool.map_async(work, range(30), chunksize=1).get(timeout=100)
     done.set()
     busy.join(100)
     assert not busy.is_alive()
     report(same=[np.array_equal(result, expected) for result in results])
     """)
-    assert result["same"] == [True] * 6
+    assert result["same"] == [True] * 30
 
 
 def test_eight_threads_share_one_model_and_leave_the_settings_alone():

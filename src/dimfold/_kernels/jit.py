@@ -6,15 +6,22 @@ kernel that wants fused or reordered arithmetic spells it out with ``simd``. A k
 what it calls is defined in its own folder or in this one, because those are the files that the cache watches.
 """
 
+import os
 from collections.abc import Callable
 from typing import Any
 
 import numba
 import numpy as np
+from numba.core.compiler_lock import global_compiler_lock
 
 from dimfold._kernels.cache import KernelCache
 
 _FLAGS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
+
+# A child that was forked while another thread compiled would wait for the compiler for ever, so fork waits instead.
+if hasattr(os, "register_at_fork"):
+    _unlock = global_compiler_lock.release
+    os.register_at_fork(before=global_compiler_lock.acquire, after_in_parent=_unlock, after_in_child=_unlock)
 
 
 def kernel(function: Callable[..., Any] | None = None, /, *, inline: bool = False) -> Any:

@@ -1,7 +1,6 @@
 """The threads, memory and progress bar of one public call."""
 
 import contextlib
-import functools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -11,6 +10,7 @@ import numpy as np
 from dimfold._arguments import check_flag, check_integer
 from dimfold._kernels.memory import available_memory, format_size, parse_size
 from dimfold._kernels.threads import default_thread_count, serial_blas
+from dimfold._lazy import lazy_property
 
 # Asking the system how much is free takes longer than a small job does, so this much is taken for granted.
 _ALWAYS_AVAILABLE = 16_000_000
@@ -34,7 +34,7 @@ class Job(contextlib.ExitStack):
         self.reserved, self.reserved_share = 0, 0.0
         self._holds_blas = False
 
-    @functools.cached_property
+    @lazy_property
     def n_threads(self) -> int:
         return self._n_threads or default_thread_count()
 
@@ -49,7 +49,7 @@ class Job(contextlib.ExitStack):
             self._holds_blas = True
             self.enter_context(serial_blas())
 
-    @functools.cached_property
+    @lazy_property
     def max_memory(self) -> int:
         return self.given_memory or max(available_memory() // 2, _ALWAYS_AVAILABLE)
 

@@ -47,7 +47,7 @@ def _dense_entries(matrix: Matrix, width: int) -> int | None:
     """Products with few vectors are so quick that threads would queue for the GIL between blocks of the usual size."""
     if matrix.is_sparse or width > 16:
         return None
-    return int(max(12 * matrix.shape[1], matrix.job.room(16_000_000) // (8 * 2 * matrix.job.n_threads)))
+    return int(max(12 * matrix.shape[1], matrix.job.room(8_000_000) // (8 * matrix.job.n_threads)))
 
 
 def _padded(V: np.ndarray, width: int) -> np.ndarray:

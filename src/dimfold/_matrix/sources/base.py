@@ -2,7 +2,6 @@
 
 import abc
 import contextlib
-import functools
 import math
 import os
 from collections.abc import Callable, Iterator
@@ -12,6 +11,7 @@ import numpy as np
 import scipy.sparse
 
 from dimfold._kernels.job import Job
+from dimfold._lazy import lazy_property
 from dimfold._matrix.mapped import HUGE_PAGE
 from dimfold._matrix.sources.foreign import ForeignBlocks, changed
 from dimfold._matrix.sources.rows import Form, Reader, Rows, as_rows, merged, row_range, size_in_bytes, stack, tidy_copy
@@ -250,7 +250,7 @@ class _Selected(Source):
         if parent.is_measured:
             self._selection  # noqa: B018 (a bad index is reported where it was written)
 
-    @functools.cached_property
+    @lazy_property
     def _selection(self) -> tuple[range | np.ndarray, range | np.ndarray]:
         rows = _positions(self._key[0], self._parent.shape[0], "row")
         if rows.step < 0 if isinstance(rows, range) else (np.diff(rows) <= 0).any():

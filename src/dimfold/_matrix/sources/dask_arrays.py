@@ -15,6 +15,7 @@ import numpy as np
 import scipy.sparse
 
 from dimfold._kernels.job import Job
+from dimfold._lazy import lazy_property
 from dimfold._matrix.blocks import Block, count_entries, result_dtype
 from dimfold._matrix.checks import checked_block, dense_numbers
 from dimfold._matrix.mapped import drop_pages, shared_map
@@ -138,7 +139,7 @@ class DaskMatrix(Matrix):
         self._seen: tuple[int, int] | None = None  # the count of entries and the checksum of the last pass
         self._gathered: InMemory | None = None
 
-    @functools.cached_property
+    @lazy_property
     def _first_chunk(self) -> tuple[bool, float]:
         """Whether it is sparse, and its density. A graph often declares dense chunks that are not."""
         import dask
@@ -166,7 +167,7 @@ class DaskMatrix(Matrix):
     def sum_cost(self) -> float:  # type: ignore[override]
         return 0.0 if self._is_worth_gathering() else _SUM_COSTS[self._runs_here] * (len(self._bounds) - 1)
 
-    @functools.cached_property
+    @lazy_property
     def _runs_here(self) -> bool:
         import dask.base
         import dask.threaded
