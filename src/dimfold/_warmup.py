@@ -57,7 +57,7 @@ def _rehearse_products(X: Any) -> None:
             operator.adjoint(operator.apply(V))
             operator.gram(V)
             for factors in (None, np.ones(len(V))):
-                subtract_outer(V, factors, combine_rows(factors, V))
+                subtract_outer(job, V, factors, combine_rows(job, factors, V))
 
 
 def _rehearse_fits(dtype: Any, index_dtype: Any) -> None:

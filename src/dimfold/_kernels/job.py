@@ -27,7 +27,7 @@ class Job(contextlib.ExitStack):
         super().__init__()
         self._n_threads = None if n_threads is None else check_integer("n_threads", n_threads)
         self.given_memory = None if max_memory is None else parse_size(max_memory)
-        self._shows_progress = check_flag("progress", progress)
+        self.shows_progress = check_flag("progress", progress)
         self._bar: Any = None
         self._held = 0
         # Of what is held, buffers that would grow with max_memory: their bytes, and their share of it.
@@ -108,7 +108,7 @@ class Job(contextlib.ExitStack):
         return self._bar
 
     def start_pass(self, n_rows: int) -> None:
-        if self._shows_progress:
+        if self.shows_progress:
             bar = self._progress_bar()
             bar.total = bar.n + n_rows
 
@@ -120,7 +120,7 @@ class Job(contextlib.ExitStack):
 
     def report(self, status: str) -> None:
         """Show a solver's state beside the bar."""
-        if self._shows_progress:
+        if self.shows_progress:
             bar = self._progress_bar()
             bar.set_postfix_str(status, refresh=False)
             bar.update(0) if bar.total else bar.refresh()

@@ -16,6 +16,7 @@ from dimfold._matrix.blocks import DENSE_BLOCK_ENTRIES, Block, SparseBlock, coun
 from dimfold._matrix.mapped import dropping_pages
 
 T = TypeVar("T")
+Visit = Callable[[int, Block, int, slice], object]
 Share = Iterable[tuple[int, Block]]
 """The (first row, block) pairs of one thread."""
 
@@ -108,13 +109,7 @@ class LocalMatrix(Matrix):
     def _rounds(self, n_threads: int, block_entries: float) -> Generator[Sequence[Share], None, None]:
         """All rows, as rounds in which each share runs on a thread of its own. The first runs on the calling thread."""
 
-    def _sweep(
-        self,
-        visit: Callable[[int, Block, int, slice], object],
-        cost: float,
-        memory: float,
-        max_entries: int | None,
-    ) -> None:
+    def _sweep(self, visit: Visit, cost: float, memory: float, max_entries: int | None) -> None:
         """Call ``visit(thread, block, first_row, rows)`` for each block. Each run gives a thread the same ones."""
         job = self.job
         work = (self.n_entries + self.shape[0]) * cost
@@ -216,6 +211,21 @@ class InMemory(LocalMatrix):
             self._known_shares[n_threads, block_entries] = deal(self.block, n_threads, block_entries)
         if self.shape[0]:
             yield self._known_shares[n_threads, block_entries]
+
+    def _sweep(self, visit: Visit, cost: float, memory: float, max_entries: int | None) -> None:
+        job, size = self.job, self.n_entries + self.shape[0]
+        is_small = self.shape[0] and size <= (max_entries or DENSE_BLOCK_ENTRIES) and job.threads_for(size * cost) == 1
+        if (
+            is_small
+            and self.is_sparse
+            and size * cost < _WORK_PER_BLOCK
+            and not job.shows_progress
+            and job.fits(memory)
+        ):
+            self.n_passes += 1
+            visit(0, self.block, 0, slice(None))  # dealing out the blocks would take as long as the work
+        else:
+            super()._sweep(visit, cost, memory, max_entries)
 
     def _overlaps(self, out: np.ndarray) -> bool:
         return np.may_share_memory(out, self.block.data if isinstance(self.block, SparseBlock) else self.block)

@@ -108,14 +108,14 @@ class Centred(Wrapper):
         self.center = center.astype(inner.dtype)
 
     def apply(self, V: np.ndarray) -> np.ndarray:
-        return subtract_outer(self.inner.apply(V), None, combine_rows(self.center, V))
+        return subtract_outer(self.job, self.inner.apply(V), None, combine_rows(self.job, self.center, V))
 
     def adjoint(self, U: np.ndarray) -> np.ndarray:
-        return subtract_outer(self.inner.adjoint(U), self.center.conj(), combine_rows(None, U))
+        return subtract_outer(self.job, self.inner.adjoint(U), self.center.conj(), combine_rows(self.job, None, U))
 
     def gram(self, V: np.ndarray) -> np.ndarray:
-        W, sums = self.inner.gram_with_bias(V, -combine_rows(self.center, V))
-        return subtract_outer(W, self.center.conj(), sums)
+        W, sums = self.inner.gram_with_bias(V, -combine_rows(self.job, self.center, V))
+        return subtract_outer(self.job, W, self.center.conj(), sums)
 
     def gram_memory(self, width: int) -> int:
         return self.inner.gram_memory(width)
@@ -125,7 +125,7 @@ class Demeaned(Wrapper):
     """``inner`` centred on its column means, by work on vectors of length M alone: the cheap way for a wide matrix."""
 
     def _demean(self, U: np.ndarray) -> np.ndarray:
-        return subtract_outer(U, None, combine_rows(None, U) / len(U))
+        return subtract_outer(self.job, U, None, combine_rows(self.job, None, U) / len(U))
 
     def apply(self, V: np.ndarray) -> np.ndarray:
         return self._demean(self.inner.apply(V))

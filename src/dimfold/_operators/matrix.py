@@ -19,7 +19,10 @@ def entry_cost(matrix: Matrix, width: int) -> float:
     if not matrix.is_sparse:
         return (0.13 + 0.015 * width if width <= 16 else 0.3 + 0.018 * width) * (3 if matrix.dtype.kind == "c" else 1)
     n_bytes = 8 * matrix.shape[1] * width
-    return 0.35 + width * (0.025 if n_bytes <= products.CACHE_BYTES else 0.055 if n_bytes < 8e6 else 0.1)
+    per_vector = (
+        0.025 if n_bytes <= products.CACHE_BYTES else 0.055 if n_bytes < 8e6 else 0.12 if n_bytes < 3e7 else 0.2
+    )
+    return 0.35 + width * per_vector
 
 
 def multiply(
@@ -59,7 +62,11 @@ def _padded(V: np.ndarray, width: int) -> np.ndarray:
 def _entries_per_single_sum(matrix: Matrix) -> int | None:
     """How many entries are summed in float32 before the sum moves to float64. None if moving would cost too much."""
     entries = max(500_000, 200 * matrix.shape[1])
-    return entries if entries < matrix.n_entries / 2 else None
+    if entries < matrix.n_entries / 2:
+        return entries
+    # Several threads have a sum each. A lone one splits its own, so as to be no less accurate.
+    is_alone = matrix.n_entries > 1e6 and matrix.job.n_threads == 1
+    return (matrix.n_entries + matrix.shape[0]) // 2 + 1 if is_alone else None
 
 
 def _add_in_single(function: Any, total: np.ndarray, *arguments: Any) -> None:
@@ -75,8 +82,8 @@ def suits_single_precision(matrix: Matrix, column_count: float) -> bool:
     """
     if not matrix.is_sparse:
         return matrix.dtype == np.float32  # doubles would take longer to round than to multiply
-    share = (_entries_per_single_sum(matrix) or matrix.n_entries) / max(1, matrix.n_entries)
-    return matrix.n_entries <= 400 * matrix.shape[0] and column_count * share <= 2000
+    share = (_entries_per_single_sum(matrix) or matrix.n_entries / 2) / max(1, matrix.n_entries)
+    return matrix.n_entries <= 400 * matrix.shape[0] and column_count * share <= 1200
 
 
 class MatrixOperator(Operator):

@@ -1,12 +1,17 @@
 """The rank-one terms of implicit centring. NumPy is slow at rows as short as those of a block of vectors."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import numpy as np
 
 from dimfold._kernels import simd
 from dimfold._kernels.jit import kernel, read_only
+from dimfold._kernels.job import Job
+from dimfold._kernels.threads import run_parallel
 from dimfold._operators.products import as_reals
+
+T = TypeVar("T")
 
 
 @kernel
@@ -42,16 +47,28 @@ def _lanes(block: np.ndarray) -> tuple[int, ...]:
     return simd.lanes(4 if block.shape[1] <= 4 else 8)
 
 
-def combine_rows(factors: np.ndarray | None, block: np.ndarray) -> np.ndarray:
+def _in_parts(job: Job, block: np.ndarray, function: Callable[[slice], T]) -> list[T]:
+    n_rows, n_parts = len(block), job.threads_for(block.size / 6)
+    return run_parallel(lambda part: function(slice(n_rows * part // n_parts, n_rows * (part + 1) // n_parts)), n_parts)
+
+
+def combine_rows(job: Job, factors: np.ndarray | None, block: np.ndarray) -> np.ndarray:
     """``factors @ block`` in double precision, where None stands for ones."""
-    out = np.zeros(block.shape[1], np.promote_types(block.dtype, np.float64))
-    _combine_rows(factors, read_only(as_reals(np.ascontiguousarray(block))), as_reals(out), _lanes(block))
-    return out
+    reals, like = read_only(as_reals(np.ascontiguousarray(block))), _lanes(block)
+
+    def combine(rows: slice) -> np.ndarray:
+        out = np.zeros(block.shape[1], np.promote_types(block.dtype, np.float64))
+        _combine_rows(None if factors is None else factors[rows], reals[rows], as_reals(out), like)
+        return out
+
+    first, *others = _in_parts(job, block, combine)
+    return sum(others, first)
 
 
-def subtract_outer(block: np.ndarray, left: np.ndarray | None, right: np.ndarray) -> np.ndarray:
+def subtract_outer(job: Job, block: np.ndarray, left: np.ndarray | None, right: np.ndarray) -> np.ndarray:
     """``block - outer(left, right)``, in place if ``block`` is contiguous. None stands for ones."""
     block = np.ascontiguousarray(block)
-    right = right.astype(np.promote_types(block.dtype, np.float64))
-    _subtract_outer(as_reals(block), left, as_reals(right), _lanes(block))
+    reals, like = as_reals(block), _lanes(block)
+    right = as_reals(right.astype(np.promote_types(block.dtype, np.float64)))
+    _in_parts(job, block, lambda rows: _subtract_outer(reals[rows], None if left is None else left[rows], right, like))
     return block

@@ -2,7 +2,6 @@
 
 import abc
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,11 +10,13 @@ import numpy as np
 from dimfold._operators.base import Operator
 from dimfold._spectral import tall
 from dimfold._spectral.basis import orthonormalised
-from dimfold._spectral.factorisations import Bidiagonalisation, Factorisation, Lanczos, lapack
+from dimfold._spectral.factorisations import Bidiagonalisation, Factorisation, Lanczos, Product, lapack
 from dimfold._spectral.planning import Plan, Work, choose_plan
 from dimfold._spectral.restarts import Goal
 
 EPS = float(np.finfo(np.float64).eps)
+# Each thread has a sum of its own for an adjoint product, and beyond this size they cost more than further passes.
+_LARGEST_SUMS = 150e6
 _TINY = float(np.finfo(np.float64).tiny)
 
 
@@ -84,7 +85,7 @@ class Problem(abc.ABC):
     def suits_single_precision(self) -> bool:
         return False
 
-    def _counted(self, product: Callable[[np.ndarray], np.ndarray], count: int = 1) -> Any:
+    def _counted(self, product: Product, count: int = 1) -> Any:
         goal = self.goal  # a closure over self would be a cycle, which keeps the caller's matrix until a collection
 
         def multiply(block: np.ndarray) -> np.ndarray:
@@ -93,17 +94,20 @@ class Problem(abc.ABC):
 
         return multiply
 
-    def _in_panels(self, product: Callable[[np.ndarray], np.ndarray], block: np.ndarray, n_rows: int) -> np.ndarray:
-        """``product(block)``, in the panels of columns that suit the cache and the memory."""
+    def _in_panels(self, product: Product, block: np.ndarray, n_rows: int, most_bytes: float = math.inf) -> np.ndarray:
+        """``product(block)``, in the panels of columns that suit the cache, the job's memory and ``most_bytes``."""
         operator, n_columns = self.operator, block.shape[1]
-        widths = [width for width in (n_columns, 64, 32, 16, 8, 4) if width <= n_columns]
-        width = min(
-            [width for width in widths if operator.job.fits(self.work.product_memory(width))] or [2],
-            key=lambda width: math.ceil(n_columns / width) * (operator.cost(width) + 20_000),
-        )
-        copying = (len(block) + n_rows) * n_columns
-        saved = operator.cost(n_columns) - math.ceil(n_columns / width) * operator.cost(width)
-        if width >= n_columns or (saved < copying and operator.job.fits(self.work.product_memory(n_columns))):
+
+        def cost(width: int) -> float:
+            copying = (len(block) + n_rows) * n_columns * (width < n_columns)
+            return math.ceil(n_columns / width) * (operator.cost(width) + 20_000) + copying
+
+        def fits(width: int) -> bool:
+            n_bytes = self.work.product_memory(width)
+            return (n_bytes <= most_bytes or width <= 8) and operator.job.fits(n_bytes)
+
+        fitting = [width for width in (n_columns, 64, 32, 16, 8, 4) if width <= n_columns and fits(width)]
+        if (width := min(fitting or [2], key=cost)) >= n_columns:
             return product(block)
         result = np.empty((n_rows, n_columns), operator.dtype)
         for first in range(0, n_columns, width):
@@ -201,7 +205,7 @@ class Gram(Hermitian):
             return super().verify(vectors)
         (V,), operator = vectors, self.operator
         left = self._in_panels(self._counted(operator.apply), V, operator.shape[0])
-        GV = self._in_panels(self._counted(operator.adjoint), left, len(V))
+        GV = self._in_panels(self._counted(operator.adjoint), left, len(V), _LARGEST_SUMS)
         pairs, rotation = self._rayleigh_ritz(V, GV)
         reciprocals = 1 / np.sqrt(np.where(pairs.values > 0, pairs.values, np.inf))
         tall.rotate(operator.job, left, rotation * reciprocals)
@@ -233,6 +237,6 @@ class Singular(Problem):
         order = self.goal.order(values)
         values, right = values[order], right[order].conj().T
         _, left_residuals = tall.rotate_and_measure(job, U, left[:, order], AV, right, values)
-        images = self._in_panels(self._adjoint, U, len(V))
+        images = self._in_panels(self._adjoint, U, len(V), _LARGEST_SUMS)
         _, right_residuals = tall.rotate_and_measure(job, V, right, images, None, values)
         return Pairs(values, (V, U), np.maximum(left_residuals, right_residuals), U, images)

@@ -86,9 +86,9 @@ def _look(factorisation: Factorisation, goal: Goal, allowed: Callable[[np.ndarra
     locked, least_merit = best[best < n_locked], merits[best].min()
     n_active = len(best) - len(locked)
     merits, limits = merits[n_locked:], limits[n_locked:]
-    residuals = np.linalg.norm(ritz.coupling, axis=0)
+    residuals = np.sqrt((ritz.coupling * ritz.coupling.conj()).real.sum(axis=0))
     ratios = residuals[:n_active] / limits[:n_active]
-    if n_active:
+    if n_active and (goal.verbose or goal.job.shows_progress):
         goal.report(goal.k - int((ratios > 1).sum()), goal.tol * ratios.max())
 
     # Converged pairs show nothing of a part of the spectrum that none of them came from. There, the best unwanted
@@ -105,6 +105,8 @@ def _look(factorisation: Factorisation, goal: Goal, allowed: Callable[[np.ndarra
     shortfall = float(ratios.max(initial=0))
     for index in (n_active + sentinel for sentinel in sentinels):
         shortfall = max(shortfall, residuals[index] / max(luck * (least_merit - merits[index]), limits[index]))
+    if shortfall > 1:
+        return _Look(ritz, locked, n_active, shortfall, may_hide_copies=True)
 
     # A block of b finds only b copies of a value, and cannot tell values apart that are close against the tolerance.
     order = np.argsort(ritz.values[:n_active])
