@@ -214,13 +214,24 @@ def test_what_is_no_matrix_is_refused(tmp_path):
             dimfold.open_matrix(tmp_path / "pipe")
 
 
-@pytest.mark.parametrize(("field", "value"), [("real", "1,5"), ("real", "1.5D+02"), ("integer", "1.5")])
-def test_matrix_market_values_that_scipy_would_cut_short(tmp_path, field, value):
-    (path := tmp_path / "a.mtx").write_text(
-        f"%%MatrixMarket matrix coordinate {field} general\n2 2 2\n1 1 1\n2 2 {value}"
-    )
-    with pytest.raises(ValueError, match="line 4"):
+@pytest.mark.parametrize("n_before", [0, 3, 60_000])
+@pytest.mark.parametrize(
+    ("field", "line"),
+    [("real", f"2 2 {value}") for value in ("1,5", "1.5D+02", "1.234.567", "1e5e3", "1-2", "1e", ".", "1 5", "")]
+    + [("integer", "2 2 1.5"), ("real", "2 1.5 1")],
+)
+def test_matrix_market_lines_that_scipy_would_cut_short(tmp_path, field, line, n_before):
+    body = "1 1 1\n" * n_before + f"{line}\n" + "1 2 1\n" * 2
+    (path := tmp_path / "a.mtx").write_text(f"%%MatrixMarket matrix coordinate {field} general\n2 2 {n_before + 3}\n{body}")
+    with pytest.raises(ValueError, match=f"line {n_before + 3},"):
         dense(path)
+
+
+def test_matrix_market_numbers_in_every_form(tmp_path):
+    words = ["1", "-2.", ".5", "-.25", "1e3", "1.5E-2", "2.e+1", "007"]
+    body = "\r\n\r\n".join(f"\t{word} " for word in words)
+    (path := tmp_path / "a.mtx").write_bytes(f"%%MatrixMarket matrix array real general\n8 1\n{body}".encode())
+    assert_array_equal(dense(path)[:, 0], [float(word) for word in words])
 
 
 @pytest.mark.parametrize(
@@ -228,10 +239,10 @@ def test_matrix_market_values_that_scipy_would_cut_short(tmp_path, field, value)
     [
         ("array real symmetric\n3 1\n1\n2\n3\n", "declared symmetric"),
         ("array real general\n0 2\n1\n", "empty"),
-        ("array real skew-symmetric\n1 1\n1\n2\n3\n", "more numbers"),
-        ("array real symmetric\n2 2\n1\n2\n", "1 numbers short"),
+        ("array real skew-symmetric\n1 1\n1\n2\n3\n", "more entries"),
+        ("array real symmetric\n2 2\n1\n2\n", "lacks 1 of the entries"),
         ("coordinate real general\n2 2 1\n3 1 1\n", "out of bounds"),
-        ("coordinate pattern general\n2 2 1\n1 1 5\n", "more numbers"),
+        ("coordinate pattern general\n2 2 1\n1 1 5\n", "line 3"),
     ],
 )
 def test_matrix_market_bodies_that_contradict_the_header(tmp_path, text, message):

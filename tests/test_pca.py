@@ -305,7 +305,9 @@ def test_a_fit_that_does_not_converge_raises_and_leaves_the_old_model():
     assert caught.value.result.transform(X).shape == (20_000, 3)
 
 
-def test_ctrl_c_stops_a_fit_that_would_not_end():
+def test_ctrl_c_stops_a_fit_that_would_not_end(request):
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
     X = scipy.sparse.diags_array(np.linspace(1, 0.999, 1_000_000)).tocsr()
     threading.Timer(1.0, os.kill, (os.getpid(), signal.SIGINT)).start()
     with pytest.raises(KeyboardInterrupt):

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+_FIXED_SEED = np.random.SeedSequence(0x5EED)
+
 
 def check_integer(name: str, value: Any, low: int = 1, high: int | None = None, why: str = "") -> int:
     """Return ``value`` as an int in ``low..high``. ``why`` says where ``high`` comes from."""
@@ -46,7 +48,7 @@ def make_generator(seed: Any) -> np.random.Generator:
     if isinstance(seed, np.random.RandomState):
         seed = seed.randint(2**32, size=4, dtype=np.uint32)
     try:
-        return np.random.default_rng(0x5EED if seed is None else seed)
+        return np.random.default_rng(_FIXED_SEED if seed is None else seed)
     except (TypeError, ValueError) as error:
         raise type(error)(
             f"The seed must be None, a non-negative integer, a Generator or a RandomState, not {seed!r}."

@@ -242,6 +242,25 @@ def with_lane(vector: Any, index: Any, value: Any) -> Any:
     return vector, emit
 
 
+def _interleaved(builder: Any, a: Any, b: Any, first: int) -> Any:
+    count = a.type.count
+    return _shuffle(builder, a, [first + lane // 2 + lane % 2 * count for lane in range(count)], b)
+
+
+@_operation
+def transposed(rows: Any) -> Any:
+    """The columns of a square, given as a tuple of vectors. Their number is a power of two."""
+
+    def emit(context: Any, builder: Any, square: Any) -> Any:
+        vectors, half = cgutils.unpack_tuple(builder, square), rows.count // 2
+        for _ in range(half.bit_length()):
+            pairs = zip(vectors[:half], vectors[half:], strict=True)
+            vectors = [_interleaved(builder, a, b, first) for a, b in pairs for first in (0, half)]
+        return context.make_tuple(builder, rows, vectors)
+
+    return rows, emit
+
+
 @_operation
 def total(vector: Any) -> Any:
     """The sum of the lanes, by halves. The lane count is a power of two."""

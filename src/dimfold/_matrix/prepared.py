@@ -80,9 +80,14 @@ def with_weights(matrix: Matrix, weights: np.ndarray) -> Matrix:
 
 
 def transposed(matrix: Matrix, weights: np.ndarray | None) -> Matrix | None:
-    """``(matrix @ diag(weights))'`` as a copy, for a sparse matrix in memory where that leaves plenty of room."""
-    if not (isinstance(matrix, InMemory) and isinstance(block := matrix.block, SparseBlock)):
+    """``(matrix @ diag(weights))'`` for a matrix in memory, or None.
+
+    Sparse rows are copied, if that leaves plenty of room. Dense ones must be real and need no weights.
+    """
+    if not isinstance(matrix, InMemory):
         return None
+    if not isinstance(block := matrix.block, SparseBlock):
+        return InMemory(block.T, matrix.job) if weights is None and block.dtype.kind != "c" else None
     n_bytes = (matrix.n_entries + matrix.shape[1]) * (block.indices.itemsize + max(8, block.data.itemsize))
     if not matrix.job.fits(4 * n_bytes):
         return None

@@ -1,5 +1,6 @@
 """Means and variances of columns, accurate at any scale and beside any mean."""
 
+import math
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -70,6 +71,20 @@ def _add_dense_rows(sums: np.ndarray, rows: np.ndarray, frame: Any) -> None:
             sums[3, column] += size
 
 
+@kernel
+def _moments_from_sums(sums: np.ndarray, n_rows: int, mean: np.ndarray, spread: np.ndarray, count: np.ndarray) -> bool:
+    """Return whether they are accurate."""
+    is_accurate = True
+    for column in range(len(mean)):
+        total, squares, size = sums[column, 1], sums[column, 2], sums[column, 3]
+        count[column], mean[column] = sums[column, 0], total / n_rows
+        about_mean = squares - total * mean[column]
+        spread[column] = math.sqrt(about_mean)
+        in_range = (_SAFE_MAGNITUDES[0] < size) & (size < _SAFE_MAGNITUDES[1])
+        is_accurate &= (size == 0) | (in_range & (about_mean > _LEAST_SHARE * squares))
+    return is_accurate
+
+
 def _add_block(frame: np.ndarray | None, part: str, sums: np.ndarray, block: Block, _: int) -> None:
     if isinstance(block, SparseBlock):
         data = np.ascontiguousarray(getattr(block.data[block.entries], part))
@@ -87,14 +102,13 @@ def _real_moments(matrix: Matrix, part: str) -> Moments:
         start = partial(simd.aligned_zeros, (n_columns, 4))
         return matrix.reduce(partial(_add_block, frame, part), start, cost=0.6, memory=64 * n_columns).T
 
-    count, total, squares, size = measure(None)
-    mean = total / n_rows
-    about_mean = squares - total * mean
-    in_range = (_SAFE_MAGNITUDES[0] < size) & (size < _SAFE_MAGNITUDES[1])
+    sums = measure(None)
+    moments = Moments(np.empty(n_columns), np.empty(n_columns), np.empty(n_columns, np.int64))
+    if _moments_from_sums(sums.T, n_rows, *moments):
+        return moments
+    mean, size = moments.mean, sums[3]
     if not np.isfinite(size).all():
         raise ValueError("The sum of a column overflows float64. Divide the matrix by a large constant first.")
-    if ((count == 0) | (in_range & (about_mean > _LEAST_SHARE * squares))).all():
-        return Moments(mean, np.sqrt(about_mean), count.astype(np.int64))
 
     # Measure again, about the mean and in units of a power of two near each column's size.
     unit = np.ldexp(1.0, np.clip(-np.frexp(size)[1], -1000, 1000))

@@ -16,11 +16,13 @@ import numpy as np
 from dimfold._kernels import simd
 from dimfold._kernels.jit import kernel, read_only
 from dimfold._matrix.blocks import Block, SparseBlock
+from dimfold._operators import dense_gram
 
 CACHE_BYTES = 600_000
 """Vectors beyond this size do not stay in a core's own cache."""
 _ROWS_AHEAD = 512  # in entries, as is the next
 _RUNS_AHEAD = 16
+_SHORT_ROW = 20
 
 
 @kernel(inline=True)
@@ -68,11 +70,32 @@ def _scatter(row: Any, run: Any, W: Any, column: int, like: Any, far: bool, fetc
         simd.store(W, at, simd.multiply_add(simd.conjugate(data[np.uintp(entry)]), run, simd.load(W, at, like)))
 
 
+@kernel(inline=True)
+def _has_short_rows(indptr: Any) -> bool:
+    """Then the loops over runs and the fetching ahead cost more than the entries do."""
+    return indptr[-1] - indptr[0] < _SHORT_ROW * (len(indptr) - 1)
+
+
+@kernel(inline=True)
+def _gather_short(indptr: Any, indices: Any, data: Any, i: int, V: Any, total: Any) -> Any:
+    """``_gather`` with the same bits, for a ``V`` of one run. LLVM does not unroll a loop that reads its own end."""
+    entry, other = np.uintp(indptr[i]), total - total
+    while entry < np.uintp(indptr[i + 1]):
+        run = simd.load(V, np.intp(indices[entry]) * V.shape[1], total)
+        total, other = other, simd.multiply_add(data[entry], run, total)
+        entry += np.uintp(1)
+    return total + other
+
+
 @kernel
 def _csr_multiply(
     indptr: Any, indices: Any, data: Any, weights: Any, V: Any, bias: Any, out: Any, like: Any, far: bool
 ) -> None:
     width = out.shape[1]
+    if weights is None and width == len(like) <= 16 and not far and _has_short_rows(indptr):
+        for i in range(len(indptr) - 1):
+            simd.store(out, i * width, _gather_short(indptr, indices, data, i, V, simd.load(bias, 0, like)))
+        return
     for i in range(len(indptr) - 1):
         row = (indices, data, np.intp(indptr[i]), np.intp(indptr[i + 1]))
         _fetch_rows(*row)
@@ -101,6 +124,17 @@ def _csr_add_adjoint(indptr: Any, indices: Any, data: Any, U: Any, W: Any, like:
 @kernel
 def _csr_add_gram(indptr: Any, indices: Any, data: Any, V: Any, bias: Any, W: Any, like: Any, far: bool) -> None:
     sums = V.size
+    if V.shape[1] == len(like) and not far and _has_short_rows(indptr):
+        total = simd.load(W, sums, like)
+        for i in range(len(indptr) - 1):
+            run = _gather_short(indptr, indices, data, i, V, simd.load(bias, 0, like))
+            entry, total = np.uintp(indptr[i]), total + run
+            while entry < np.uintp(indptr[i + 1]):
+                at = np.intp(indices[entry]) * W.shape[1]
+                simd.store(W, at, simd.multiply_add(simd.conjugate(data[entry]), run, simd.load(W, at, like)))
+                entry += np.uintp(1)
+        simd.store(W, sums, total)
+        return
     for i in range(len(indptr) - 1):
         row = (indices, data, np.intp(indptr[i]), np.intp(indptr[i + 1]))
         for column in range(0, V.shape[1], len(like)):
@@ -183,6 +217,8 @@ def add_gram(V: np.ndarray, bias: np.ndarray, W: np.ndarray, block: Block, first
     if isinstance(block, SparseBlock):
         V = read_only(as_reals(V))
         _csr_add_gram(*block[:3], V, as_reals(bias), as_reals(W), _lanes_for(V.shape[1]), _is_far(V))
+    elif dense_gram.suits(block, V):
+        dense_gram.add_gram(V, bias, W, block)
     else:
         block = block.astype(V.dtype, copy=False)
         T = np.empty((len(block), V.shape[1]), V.dtype)

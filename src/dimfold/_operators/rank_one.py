@@ -47,8 +47,11 @@ def _lanes(block: np.ndarray) -> tuple[int, ...]:
     return simd.lanes(4 if block.shape[1] <= 4 else 8)
 
 
-def _in_parts(job: Job, block: np.ndarray, function: Callable[[slice], T]) -> list[T]:
+def in_parts(job: Job, block: np.ndarray, function: Callable[[slice], T]) -> list[T]:
+    """``function(rows)`` for each thread's rows of ``block``, where it does little with each entry."""
     n_rows, n_parts = len(block), job.threads_for(block.size / 6)
+    if n_parts == 1:
+        return [function(slice(None))]
     return run_parallel(lambda part: function(slice(n_rows * part // n_parts, n_rows * (part + 1) // n_parts)), n_parts)
 
 
@@ -61,7 +64,7 @@ def combine_rows(job: Job, factors: np.ndarray | None, block: np.ndarray) -> np.
         _combine_rows(None if factors is None else factors[rows], reals[rows], as_reals(out), like)
         return out
 
-    first, *others = _in_parts(job, block, combine)
+    first, *others = in_parts(job, block, combine)
     return sum(others, first)
 
 
@@ -70,5 +73,5 @@ def subtract_outer(job: Job, block: np.ndarray, left: np.ndarray | None, right: 
     block = np.ascontiguousarray(block)
     reals, like = as_reals(block), _lanes(block)
     right = as_reals(right.astype(np.promote_types(block.dtype, np.float64)))
-    _in_parts(job, block, lambda rows: _subtract_outer(reals[rows], None if left is None else left[rows], right, like))
+    in_parts(job, block, lambda rows: _subtract_outer(reals[rows], None if left is None else left[rows], right, like))
     return block

@@ -23,9 +23,18 @@ LARGEST_CENTRE_IN_SQUARES = 30.0
 
 def safe_norm(values: np.ndarray) -> float:
     """The 2-norm, without overflow or underflow."""
-    sizes = np.abs(values)
+    sizes = np.abs(values, dtype=np.float64).ravel()
+    if 1e-200 < (squares := np.einsum("i,i", sizes, sizes)) < 1e200:
+        return math.sqrt(squares)
     largest = float(sizes.max(initial=0))
     return largest * math.sqrt(np.square(sizes / largest).sum()) if 0 < largest < math.inf else largest
+
+
+def _hypot(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """NumPy's own is not vectorised, unlike its complex modulus."""
+    pairs = a.astype(np.complex128)
+    pairs.imag = np.abs(b) if b.dtype.kind == "c" else b
+    return np.abs(pairs)
 
 
 def unit_for(norm: float) -> float:
@@ -103,10 +112,10 @@ class Standardisation:
         largest_implicit: float = LARGEST_IMPLICIT_CENTRE,
     ) -> "Standardisation":
         root = math.sqrt(n_rows)
-        norms = uncentred = np.hypot(moments.spread, root * np.abs(moments.mean))
+        norms = uncentred = _hypot(moments.spread, root * moments.mean)
         offsets, weights = None, None if scale is None else 1 / scale
         if center is not None:
-            norms = np.hypot(moments.spread, root * np.abs(moments.mean - center))
+            norms = moments.spread if center is moments.mean else _hypot(moments.spread, root * (moments.mean - center))
             if (dwarfed := uncentred / largest_implicit > norms).any():
                 if (vanishing := dwarfed & (norms == 0)).any():
                     weights = np.where(vanishing, 0, 1 if weights is None else weights)

@@ -29,8 +29,11 @@ def basis_bytes(length: int, capacity: int, dtype: Any) -> int:
 
 
 def random_block(rng: np.random.Generator, shape: tuple[int, int], dtype: Any) -> np.ndarray:
-    block = rng.random(shape, np.finfo(dtype).dtype) - 0.5
-    return block + 1j * (rng.random(shape) - 0.5) if np.dtype(dtype).kind == "c" else block
+    block = simd.aligned_empty(shape, dtype)
+    reals = as_reals(block)
+    rng.random(dtype=reals.dtype, out=reals)
+    reals -= 0.5
+    return block
 
 
 class _Share(NamedTuple):
@@ -77,7 +80,7 @@ class Basis:
                 tiles = self._tiles[first:end]
                 removed, inverse = np.zeros(small, self._double), np.zeros((_WIDEST_BLOCK,) * 2, self._double)
                 sums = as_reals(simd.aligned_zeros((_WIDEST_BLOCK, step), self.dtype))
-                own = (tiles, as_reals(tiles), removed, np.zeros(small, self.dtype), inverse, sums)
+                own = (as_reals(tiles), removed, np.zeros(small, self.dtype), inverse, sums)
                 shares.append(_Share(thread, slice(first * step, end * step), tiles, own, products))
         return self._shares[n_threads]
 
@@ -96,19 +99,18 @@ class Basis:
         _, block, stop = span
         shares = self._shares_for(0.003 * (stop - block) * self.dtype.itemsize * (stop + 20))
         greatest, like, i = 0.01 / self._eps, self._lanes, self._i
+        columns, newest = as_reals(columns), as_reals(self.newest)
 
         def run_stages(stages: tuple[int, int, float], thread: int) -> float:
             _, rows, _, own, products = shares[thread]
-            return kernels.orthonormalise(
-                stages, span, columns[rows], self.newest[rows], products, thread, own, like, i
-            )
+            return kernels.orthonormalise(stages, span, columns[rows], newest[rows], products, thread, own, like, i)
 
         if len(shares) == 1:
             growth = run_stages((first, end, greatest), 0)
         else:
             for stage in range(first, end):
                 growth = run_parallel(partial(run_stages, (stage, stage + 1, greatest)), len(shares))[0]
-        removed = shares[0].own[2][:stop, : stop - block].copy()
+        removed = shares[0].own[1][:stop, : stop - block].copy()
         return removed, shares[0].products, growth if growth <= greatest else math.inf
 
     def append(self, columns: np.ndarray, coupled: int = 0) -> np.ndarray:

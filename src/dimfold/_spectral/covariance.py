@@ -71,10 +71,10 @@ def _add_block(G: np.ndarray, block: Block, _: int) -> None:
         G += tile.T @ tile
 
 
-def gram_matrix_cost(matrix: Matrix) -> float:
-    """Rough nanoseconds on one thread."""
+def gram_matrix_cost(matrix: Matrix, row_length: float | None = None) -> float:
+    """Rough nanoseconds on one thread. ``row_length`` is the root of their mean square, if that is known."""
     n_rows, n_columns = matrix.shape
-    row_cost = min(_row_costs(n_columns, matrix.n_entries / n_rows))
+    row_cost = min(_row_costs(n_columns, row_length or matrix.n_entries / n_rows))
     return (
         n_rows * row_cost
         + matrix.n_entries * matrix.read_cost
@@ -88,11 +88,34 @@ def gram_matrix_memory(matrix: Matrix) -> int:
     return 8 * n_columns * (2 * n_columns + 2 * min(n_rows, _tile_rows(n_columns)))
 
 
+def _outer_products(matrix: Matrix) -> np.ndarray:
+    """A matrix whose symmetric part is ``matrix' @ matrix``."""
+    n = matrix.shape[1]
+    matrix.job.use_blas()
+    matrix.job.require(gram_matrix_memory(matrix), f"The covariance of {n:,} columns")
+    return matrix.reduce(
+        _add_block,
+        partial(np.zeros, (n, n)),
+        cost=gram_matrix_cost(matrix) / max(1, matrix.n_entries),
+        memory=gram_matrix_memory(matrix),
+        max_entries=None if matrix.is_sparse else n * _tile_rows(n),
+    )
+
+
+def outer_gram_matrix(transposed: Matrix, is_centred: bool) -> np.ndarray:
+    """A A' for a real matrix A, from its transpose. With ``is_centred``, A first loses its column means."""
+    G = _outer_products(transposed)
+    G += G.T
+    G /= 2
+    if is_centred:
+        G -= G.mean(axis=0)
+        G -= G.mean(axis=1, keepdims=True)
+    return G
+
+
 def gram_matrix(matrix: Matrix, standardisation: Standardisation) -> np.ndarray:
     """A'A for a real, standardised matrix A."""
-    (n_rows, n), job = matrix.shape, matrix.job
-    job.use_blas()
-    job.require(gram_matrix_memory(matrix), f"The covariance of {n:,} columns")
+    n_rows = matrix.shape[0]
     stored, center, weights = standardisation.stored(matrix), standardisation.center, standardisation.weights
     # An offset leaves the rounding of a mean behind, which the other columns' centres would magnify.
     mean = standardisation.stored_mean if standardisation.offsets is None else column_moments(stored).mean
@@ -104,13 +127,7 @@ def gram_matrix(matrix: Matrix, standardisation: Standardisation) -> np.ndarray:
             None if center is None else center * weights,
         )
         weights = None
-    G = stored.reduce(
-        _add_block,
-        partial(np.zeros, (n, n)),
-        cost=gram_matrix_cost(matrix) / max(1, matrix.n_entries),
-        memory=gram_matrix_memory(matrix),
-        max_entries=None if matrix.is_sparse else n * _tile_rows(n),
-    )
+    G = _outer_products(stored)
     if center is not None:
         G -= np.outer(n_rows * (2 * mean - center), center)
     if weights is not None:

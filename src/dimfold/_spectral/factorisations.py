@@ -14,6 +14,7 @@ from dimfold._kernels.job import Job
 from dimfold._kernels.threads import run_interruptibly
 from dimfold._operators.base import Operator
 from dimfold._spectral.basis import Basis, basis_bytes
+from dimfold._spectral.filters import Chebyshev
 
 Product: TypeAlias = Callable[[np.ndarray], np.ndarray]
 
@@ -32,11 +33,18 @@ class Ritz(NamedTuple):
     coupling: np.ndarray
     """The residual of pair i is the pending block times column i of this."""
 
+    @property
+    def residuals(self) -> np.ndarray:
+        return np.sqrt((self.coupling * self.coupling.conj()).real.sum(axis=0))
+
     def take(self, chosen: Any) -> "Ritz":
         return Ritz(self.values[chosen], tuple(part[:, chosen] for part in self.mixtures), self.coupling[:, chosen])
 
 
 class Factorisation(abc.ABC):
+    polynomial: Chebyshev | None = None
+    """If set, this of the operator is factorised, and the values are its own. Only ``Lanczos`` takes one."""
+
     def __init__(self, bases: tuple[Basis, ...], capacity: int) -> None:
         self.bases, self.capacity = bases, capacity
         self.locked_values = np.empty(0)
@@ -127,12 +135,14 @@ class Lanczos(Factorisation):
 
     def __init__(self, product: Product, n: int, capacity: int, dtype: Any, job: Job, rng: Any) -> None:
         super().__init__((Basis(n, capacity, dtype, job, rng),), capacity)
-        self._product = product
+        self._product, self._job = product, job
 
     def step(self) -> None:
         (basis,) = self.bases
         first, end = self.size, self.size + self.n_pending
-        coefficients = self._append(basis, self._product(basis.newest), self._coupled)
+        block, polynomial = basis.newest, self.polynomial
+        image = polynomial.apply(self._product, self._job, block) if polynomial else self._product(block)
+        coefficients = self._append(basis, image, self._coupled)
         self._small[: len(coefficients), first:end] = coefficients
         self.size, self._coupled = end, first
 

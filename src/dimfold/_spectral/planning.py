@@ -43,6 +43,8 @@ class Plan:
     n_bytes: int
     """For all but the products."""
     step_cost: float
+    product_cost: float
+    """The part of a step that goes to its products."""
     cost: float
     """A guess for the whole run."""
 
@@ -59,11 +61,12 @@ def _plan(work: Work, k: int, width: int, capacity: int, dtype: np.dtype, job: J
     basis = sum(work.lengths) * dtype.itemsize * 0.7 * min(capacity, n_steps * width)
     # From main memory, narrow blocks wait for the basis.
     sweep = basis * max(width, 7 * (basis > 20e6)) * (0.03 if dtype.kind == "c" else 0.011)
-    parallel = work.product_cost(width if dtype == work.dtype else width // 2) + sweep + 3 * width * sum(work.lengths)
+    products = work.product_cost(width if dtype == work.dtype else width // 2)
+    parallel = products + sweep + 3 * width * sum(work.lengths)
     speedup = min(job.threads_for(parallel), 1 + parallel / 2e6)
     step_cost = parallel / speedup + _PYTHON_PER_STEP * len(work.lengths)
     cost = n_steps * step_cost + 4 * eigh_cost(int(min(capacity, n_steps * width)))
-    return Plan(width, widest, capacity, dtype, n_bytes, step_cost, cost)
+    return Plan(width, widest, capacity, dtype, n_bytes, step_cost, products / speedup, cost)
 
 
 def _capacity(work: Work, k: int, width: int, is_slow: bool) -> int:

@@ -3,14 +3,15 @@
 import math
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from dimfold._kernels.job import Job
 from dimfold._spectral.basis import random_block
-from dimfold._spectral.factorisations import Factorisation, Ritz
+from dimfold._spectral.factorisations import Factorisation, Lanczos, Ritz
+from dimfold._spectral.filters import GREATEST_DEGREE, Chebyshev
 from dimfold._spectral.planning import Plan, eigh_cost
 
 # The chance of missing a larger value that the safeguards below are set for.
@@ -79,14 +80,15 @@ def _look(factorisation: Factorisation, goal: Goal, allowed: Callable[[np.ndarra
     ritz = ritz.take(goal.order(ritz.values))
     n_locked = factorisation.n_locked
     values = np.concatenate([factorisation.locked_values, ritz.values])
-    limits = allowed(values)
+    polynomial = factorisation.polynomial
+    # What a residual may be, and the distance within which two values count as one.
+    limits, blurs = polynomial.limits(allowed, values) if polynomial else (allowed(values),) * 2
     # A new value displaces a locked one only if it is really better.
     merits = goal.merit(values)
-    best = np.argsort(-merits - limits * (np.arange(len(values)) < n_locked), kind="stable")[: goal.k]
+    best = np.argsort(-merits - blurs * (np.arange(len(values)) < n_locked), kind="stable")[: goal.k]
     locked, least_merit = best[best < n_locked], merits[best].min()
     n_active = len(best) - len(locked)
-    merits, limits = merits[n_locked:], limits[n_locked:]
-    residuals = np.sqrt((ritz.coupling * ritz.coupling.conj()).real.sum(axis=0))
+    merits, limits, blurs, residuals = merits[n_locked:], limits[n_locked:], blurs[n_locked:], ritz.residuals
     ratios = residuals[:n_active] / limits[:n_active]
     if n_active and (goal.verbose or goal.job.shows_progress):
         goal.report(goal.k - int((ratios > 1).sum()), goal.tol * ratios.max())
@@ -111,8 +113,8 @@ def _look(factorisation: Factorisation, goal: Goal, allowed: Callable[[np.ndarra
     # A block of b finds only b copies of a value, and cannot tell values apart that are close against the tolerance.
     order = np.argsort(ritz.values[:n_active])
     found, n_windows = ritz.values[order], max(0, n_active - width + 1)
-    crowded = found[width - 1 :] - found[:n_windows] <= limits[order][:n_windows] / luck
-    matters = (merits[:n_active] > least_merit + limits[:n_active])[order]
+    crowded = found[width - 1 :] - found[:n_windows] <= blurs[order][:n_windows] / luck
+    matters = (merits[:n_active] > least_merit + blurs[:n_active])[order]
     return _Look(
         ritz, locked, n_active, shortfall, bool((crowded & (matters[:n_windows] | matters[width - 1 :])).any())
     )
@@ -130,7 +132,7 @@ def iterate(
 
     The columns of ``hints`` are worth starting from. It stops short at ``goal.max_restarts``, or if ``gives_up(cost)``.
     """
-    basis, n_steps, looks_cost = factorisation.bases[0], 0, 0.0
+    basis, n_steps, spent = factorisation.bases[0], 0, 0.0
     width = plan.width if hints is None else min(plan.widest, max(plan.width, 1 << (hints.shape[1] - 1).bit_length()))
     while True:
         width = min(width, basis.length - basis.count)
@@ -142,25 +144,27 @@ def iterate(
         if is_biased := hints is not None:
             block, hints = _blend(block, hints, goal.rng), None
         factorisation.begin(block)
-        next_look, last_look = (
-            n_steps + _steps_to_first_look(plan, goal.k - factorisation.n_locked, width),
-            (n_steps, 0.0),
-        )
+        next_look, last_look = n_steps + _steps_to_first_look(plan, goal.k - factorisation.n_locked, width), (0, 0.0)
         while True:
             factorisation.step()
-            n_steps += 1
+            n_steps, spent = n_steps + 1, spent + plan.step_cost
             is_exact, has_enough = not factorisation.n_pending, factorisation.n_locked + factorisation.size >= goal.k
             if not (is_exact or factorisation.is_full or (has_enough and n_steps >= next_look)):
                 continue
             look = _look(factorisation, goal, allowed, width)
-            looks_cost += eigh_cost(factorisation.size)
+            spent += eigh_cost(factorisation.size)
             wanted = look.ritz.take(slice(look.n_active))
             if is_exact or look.shortfall <= 1:
                 break
-            if gives_up(looks_cost + n_steps * plan.step_cost) or (
-                factorisation.is_full and goal.n_restarts >= goal.max_restarts
-            ):
+            if gives_up(spent) or (factorisation.is_full and goal.n_restarts >= goal.max_restarts):
                 return Outcome(factorisation.vectors(look.locked, wanted), converged=False)
+            if not is_biased and (polynomial := _helpful_polynomial(factorisation, goal, plan, look, allowed)):
+                factorisation.lock(look.locked, look.ritz.take(slice(0)))
+                factorisation.begin(random_block(goal.rng, (basis.length, width), basis.dtype))
+                factorisation.polynomial = polynomial
+                plan = replace(plan, step_cost=plan.step_cost + (polynomial.degree - 1) * plan.product_cost)
+                next_look, last_look = n_steps + _steps_to_first_look(plan, goal.k, width), (0, 0.0)
+                continue
             next_look = n_steps + _steps_to_next_look(plan, factorisation.size, n_steps, look.shortfall, last_look)
             last_look = (n_steps, look.shortfall)
             if factorisation.is_full:
@@ -173,6 +177,20 @@ def iterate(
             return Outcome(factorisation.vectors(look.locked, wanted), converged=True)
         factorisation.lock(look.locked, wanted)
         width = max(width, min(2 * width, plan.widest))
+
+
+def _helpful_polynomial(
+    factorisation: Factorisation, goal: Goal, plan: Plan, look: _Look, allowed: Callable[[np.ndarray], np.ndarray]
+) -> Chebyshev | None:
+    """One that is worth starting again for: the products are cheap, and a whole basis has achieved little."""
+    if not isinstance(factorisation, Lanczos) or factorisation.polynomial or factorisation.n_locked:
+        return None
+    import os; E=os.environ.get
+    if E("DBG"): print(factorisation.size, look.shortfall*goal.tol, plan.step_cost / plan.product_cost)
+    if not factorisation.is_full and not E("EARLY") or look.shortfall * goal.tol < float(E("SH",1e-2)):
+        return None
+    degree = int(E("DEG",0)) or min(GREATEST_DEGREE, int(2 * plan.step_cost / plan.product_cost) - 2)
+    return Chebyshev.fitted(look.ritz.values, look.ritz.residuals, goal.k, goal.which, degree)
 
 
 def _grow(factorisation: Factorisation, plan: Plan, job: Job) -> None:

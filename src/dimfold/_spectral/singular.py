@@ -73,6 +73,25 @@ class _Covariance(Gram):
         return Pairs(values[chosen], (V @ right[chosen].T,), rounding)
 
 
+class _OuterCovariance(Gram):
+    """A A' of a wide, real matrix, which one pass over its columns can accumulate."""
+
+    def __init__(self, subject: Subject, goal: Goal, wants_left: bool) -> None:
+        super().__init__(Adjoint(subject.operator), goal, subject.norm, wants_left)
+        assert subject.columns is not None
+        self._columns = subject.columns
+
+    def dense(self) -> np.ndarray:
+        self.noise = 10 * EPS * self._columns.norm**2
+        return covariance.outer_gram_matrix(self._columns.matrix, self._columns.is_centred)
+
+    def dense_cost(self) -> float:
+        return covariance.gram_matrix_cost(self._columns.matrix, self._columns.length)
+
+    def dense_memory(self) -> int:
+        return covariance.gram_matrix_memory(self._columns.matrix)
+
+
 def _from_gram(gram: Gram, solution: Solution) -> Solution:
     values = np.sqrt(np.abs(solution.pairs.values))
     is_zero = values <= gram.goal.floor * gram.norm
@@ -157,9 +176,13 @@ def find_triplets(
     """The triplets that ``goal`` asks for. ``start`` holds orthonormal guesses for the vectors of the short side."""
     operator = subject.operator
     goal.job.use_blas()
-    if is_wide := operator.shape[0] < operator.shape[1]:
-        # The right vectors set the signs, so they are needed with the left ones too.
-        gram = Gram(Adjoint(operator), goal, subject.norm, wants_left or wants_right)
+    is_wide = operator.shape[0] < operator.shape[1]
+    wants_any = wants_left or wants_right  # the right vectors set the signs, so the left ones need them too
+    gram: Gram
+    if subject.columns is not None:
+        gram = _OuterCovariance(subject, goal, wants_any)
+    elif is_wide:
+        gram = Gram(Adjoint(operator), goal, subject.norm, wants_any)
     elif subject.matrix is not None and operator.dtype.kind == "f":
         gram = _Covariance(subject, goal, wants_left)
     else:

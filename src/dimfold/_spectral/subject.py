@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,6 +23,17 @@ def _typical_count(norms: np.ndarray, counts: np.ndarray) -> float:
     return float(norms**2 @ counts / (norms @ norms or 1))
 
 
+class Columns(NamedTuple):
+    """The columns of a wide, real operator before its centring, as the rows of a matrix."""
+
+    matrix: Matrix
+    is_centred: bool
+    length: float
+    """The root of the mean square of their counts of entries."""
+    norm: float
+    """Frobenius's."""
+
+
 @dataclass
 class Subject:
     """What is to be decomposed: ``operator / unit``."""
@@ -35,6 +47,7 @@ class Subject:
     for_covariance: Callable[[], Standardisation] | None = None
     used: np.ndarray | None = None
     """The columns that the operator has, if empty ones were dropped."""
+    columns: Columns | None = None
 
     @classmethod
     def of_matrix(
@@ -42,6 +55,7 @@ class Subject:
     ) -> "Subject":
         """``(matrix - center) / scale``. If most columns are empty, and ``min_columns`` are not, they are dropped."""
         n_rows, n_columns = matrix.shape
+        matrix.job.use_blas()
         matrix.job.hold(80 * n_columns, f"Describing {n_columns:,} columns")
         used = moments.n_nonzero > 0
         if center is not None:
@@ -51,10 +65,13 @@ class Subject:
             center, scale = (None if part is None else part[used] for part in (center, scale))
         standardisation = Standardisation.of(moments, n_rows, center, scale)
         typical_count = _typical_count(standardisation.column_norms, moments.n_nonzero)
-        by_columns = None
+        by_columns = columns = None
         if n_rows < matrix.shape[1] and (center is None or standardisation.removes_mean):
             by_columns = transposed(standardisation.stored(matrix), standardisation.weights)
-        if by_columns is None:
+        if by_columns is not None and matrix.dtype.kind == "f":
+            length = safe_norm(moments.n_nonzero) / math.sqrt(matrix.shape[1]) if matrix.is_sparse else n_rows
+            columns = Columns(by_columns, center is not None, length, standardisation.uncentred_norm)
+        if by_columns is None or not matrix.is_sparse:
             operator = standardisation.operator(matrix, suits_single_precision(matrix, typical_count))
         else:  # A A' then takes one pass, and no vector of the long side
             single = suits_single_precision(by_columns, max(typical_count, matrix.n_entries / n_rows))
@@ -63,4 +80,4 @@ class Subject:
         mean = standardisation.stored_mean * (1 if standardisation.weights is None else standardisation.weights)
         norm = max(math.sqrt(n_rows) * safe_norm(mean), float(standardisation.column_norms.max()))
         again = partial(Standardisation.of, moments, n_rows, center, scale, LARGEST_CENTRE_IN_SQUARES)
-        return cls(operator, standardisation.unit, norm, matrix, again, used if drops else None)
+        return cls(operator, standardisation.unit, norm, matrix, again, used if drops else None, columns)

@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 
 from dimfold._kernels import simd
+from dimfold._kernels.jit import kernel
 from dimfold._kernels.job import Job
 from dimfold._kernels.threads import run_parallel
+from dimfold._operators.products import as_reals
 
 
 def over_runs(job: Job, shape: tuple[int, ...], function: Callable[[slice], Any]) -> Any:
@@ -57,8 +59,19 @@ def compact(job: Job, A: np.ndarray) -> np.ndarray:
     return result
 
 
-def _column_dots(A: np.ndarray, B: np.ndarray) -> np.ndarray:
-    return np.einsum("ij,ij->j", A.conj(), B).real
+@kernel
+def _dots_and_squares(vectors: Any, images: Any, values: Any, sums: Any, like: Any) -> None:
+    n_rows, width = vectors.shape
+    for column in range(0, width, len(like)):
+        n = width - column
+        factors = simd.load_first(values, column, n, like)
+        dots = squares = simd.splat(0.0, like)
+        for at in range(column, n_rows * width, width):
+            vector, image = simd.load_first(vectors, at, n, like), simd.load_first(images, at, n, like)
+            residual = image - vector * factors
+            dots, squares = simd.multiply_add(vector, image, dots), simd.multiply_add(residual, residual, squares)
+        simd.store_first(sums, column, n, dots)
+        simd.store_first(sums, width + column, n, squares)
 
 
 def rotate_and_measure(
@@ -69,14 +82,19 @@ def rotate_and_measure(
     An ``image_rotation`` of None leaves the images as they are.
     """
 
+    n_reals = 2 if vectors.dtype.kind == "c" else 1
+    factors = values.repeat(n_reals)
+
     def measure(rows: slice) -> np.ndarray:
         vectors[rows] = new = vectors[rows] @ rotation
-        if image_rotation is not None:
-            images[rows] = images[rows] @ image_rotation
-        dots = _column_dots(new, images[rows])
-        new *= values
-        new -= images[rows]
-        return np.array([dots, _column_dots(new, new)])
+        if image_rotation is None:
+            new_images = np.ascontiguousarray(images[rows])
+        else:
+            images[rows] = new_images = images[rows] @ image_rotation
+        sums = np.empty((2, len(factors)))
+        _dots_and_squares(as_reals(new), as_reals(new_images), factors, sums, simd.lanes(8))
+        return sums
 
-    dots, squares = over_runs(job, vectors.shape, measure)
+    sums = over_runs(job, vectors.shape, measure)
+    dots, squares = sums if n_reals == 1 else sums[:, ::2] + sums[:, 1::2]
     return dots, np.sqrt(squares)

@@ -10,33 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from dimfold._kernels import simd
+from dimfold._kernels import quads, simd
 from dimfold._kernels.jit import kernel
 
 GROUP = 4
 """Vectors are taken this many at a time, so arrays of coefficients are padded by it."""
 PUT, REMOVE_COUPLED, REMOVE_REST, NORMALISE = range(4)
-
-
-@kernel(inline=True)
-def _load_group(array: Any, at: int, step: int, last: int, like: Any) -> Any:
-    """Four runs ``step`` apart. Those past ``last`` repeat it."""
-    return (
-        simd.load(array, at, like),
-        simd.load(array, at + min(step, last), like),
-        simd.load(array, at + min(2 * step, last), like),
-        simd.load(array, at + min(3 * step, last), like),
-    )
-
-
-@kernel(inline=True)
-def _add_scaled(run: Any, factors: Any, sums: Any) -> Any:
-    return (
-        simd.multiply_add(factors[0], run, sums[0]),
-        simd.multiply_add(factors[1], run, sums[1]),
-        simd.multiply_add(factors[2], run, sums[2]),
-        simd.multiply_add(factors[3], run, sums[3]),
-    )
+_ONE, _TWO, _FOUR = simd.lanes(1), simd.lanes(2), simd.lanes(4)
 
 
 @kernel(inline=True)
@@ -58,15 +38,12 @@ def _subtract(tile: Any, first: int, block: int, end: int, coefficients: Any, su
             for x in range(0, length, len(like)):
                 for ahead in range(GROUP):
                     simd.prefetch(tile, (row + GROUP) * length + GROUP * x + ahead * len(like))
-                q = _load_group(tile, row * length + x, length, last, like)
+                q = quads.load(tile, row * length + x, length, last, like)
                 at = column * length + x
-                total = _load_group(sums, at, length, GROUP * length, like)
-                total = _add_scaled(q[1], c1, _add_scaled(q[0], c0, total))
-                total = _add_scaled(q[3], c3, _add_scaled(q[2], c2, total))
-                simd.store(sums, at, total[0])
-                simd.store(sums, at + length, total[1])
-                simd.store(sums, at + 2 * length, total[2])
-                simd.store(sums, at + 3 * length, total[3])
+                total = quads.load(sums, at, length, GROUP * length, like)
+                total = quads.multiply_add(c1, q[1], quads.multiply_add(c0, q[0], total))
+                total = quads.multiply_add(c3, q[3], quads.multiply_add(c2, q[2], total))
+                quads.store(sums, at, length, total)
     for offset in range(0, (end - block) * length, len(like)):
         at = block * length + offset
         simd.store(tile, at, simd.load(tile, at, like) - simd.load(sums, offset, like))
@@ -96,10 +73,10 @@ def _measure(tile: Any, first: int, block: int, end: int, products: Any, like: A
             for x in range(0, length, len(like)):
                 simd.prefetch(tile, (row + 4) * length + 2 * x)
                 simd.prefetch(tile, (row + 4) * length + 2 * x + len(like))
-                w = _load_group(tile, (block + column) * length + x, length, last, like)
+                w = quads.load(tile, (block + column) * length + x, length, last, like)
                 q = simd.load(tile, row * length + x, like)
                 second = simd.load(tile, other * length + x, like) if i is None else simd.multiply_add(i, q, zero)
-                upper, lower = _add_scaled(q, w, upper), _add_scaled(second, w, lower)
+                upper, lower = quads.multiply_add(w, q, upper), quads.multiply_add(w, second, lower)
             _add_totals(products, row, column, 1.0, upper)
             _add_totals(products, row + 1 if i is None else row, column, 1.0 if i is None else i, lower)
 
@@ -137,12 +114,21 @@ def _factorise(products: Any, block: int, width: int, factor: Any, inverse: Any)
 
 
 @kernel
-def _put_columns(tiles: Any, tile: int, block: int, columns: Any) -> None:
-    """Copy the columns of an ordinary array to one tile of the vectors from ``block`` on."""
-    start = tile * tiles.shape[2]
-    for column in range(columns.shape[1]):
-        for x in range(min(tiles.shape[2], len(columns) - start)):
-            tiles[tile, block + column, x] = columns[np.uintp(start + x), column]
+def _transpose(source: Any, target: Any, starts: Any, steps: Any, shape: Any, is_complex: bool) -> None:
+    """Copy a matrix of ``shape`` to its transpose. ``starts`` and the rows' ``steps`` count reals, in either array."""
+    n_rows, n_columns = shape
+    whole_rows, whole_columns = (0, 0) if is_complex else (n_rows & -GROUP, n_columns & -GROUP)
+    for row in range(0, whole_rows, GROUP):
+        for column in range(0, whole_columns, GROUP):
+            square = quads.load(source, starts[0] + row * steps[0] + column, steps[0], 3 * steps[0], _FOUR)
+            quads.store(target, starts[1] + column * steps[1] + row, steps[1], simd.transposed(square))
+    for row in range(whole_rows if whole_columns == n_columns else 0, n_rows):
+        for column in range(whole_columns if row < whole_rows else 0, n_columns):
+            at, to = starts[0] + row * steps[0], starts[1] + column * steps[1]
+            if is_complex:
+                simd.store(target, to + 2 * row, simd.load(source, at + 2 * column, _TWO))
+            else:
+                simd.store(target, to + row, simd.load(source, at + column, _ONE))
 
 
 @kernel
@@ -167,22 +153,22 @@ def orthonormalise(
     ``products[stage, thread]``, and the next starts by adding up all the parts. So threads must meet between stages,
     while a lone thread runs them all in one call.
 
-    PUT copies ``columns`` into the block. NORMALISE copies the finished block to ``out``. ``removed`` collects the
-    block's coefficients in the whole basis.
+    PUT copies ``columns`` into the block. NORMALISE copies the finished block to ``out``; both are seen as
+    reals. ``removed`` collects the block's coefficients in the whole basis.
     """
     coupled, block, end = span
-    tiles, reals, removed, coefficients, inverse, sums = own
-    width, length, growth = end - block, tiles.shape[2], 0.0
+    reals, removed, coefficients, inverse, sums = own
+    is_complex = i is not None
+    width, length, growth = end - block, reals.shape[2] >> is_complex, 0.0
     for stage in range(stages[0], stages[1]):
         if stage == NORMALISE:
             growth = _factorise(products, block, width, removed, inverse)
             if not growth <= stages[2]:
                 break
-            for tile in range(len(tiles)):
+            for tile in range(len(reals)):
                 _normalise(reals[tile], block, width, inverse, like)
-                for column in range(width):
-                    for x in range(min(length, len(out) - tile * length)):
-                        out[np.uintp(tile * length + x), column] = tiles[tile, block + column, x]
+                starts, steps = (block * reals.shape[2], tile * length * out.shape[1]), (reals.shape[2], out.shape[1])
+                _transpose(reals[tile], out, starts, steps, (width, min(length, len(out) - tile * length)), is_complex)
             break
         first_removed = block if stage == PUT else coupled if stage == REMOVE_COUPLED else 0
         first_measured = coupled if stage == PUT else 0 if stage == REMOVE_COUPLED else block
@@ -196,9 +182,11 @@ def orthonormalise(
                         total += products[stage - 1, other, row, column]
                 coefficients[row, column] = total
                 removed[row, column] = total + removed[row, column] if stage == REMOVE_REST else total
-        for tile in range(len(tiles)):
+        for tile in range(len(reals)):
             if stage == PUT:
-                _put_columns(tiles, tile, block, columns)
+                starts, steps = (tile * length * out.shape[1], block * reals.shape[2]), (out.shape[1], reals.shape[2])
+                shape = (min(length, len(out) - tile * length), width)
+                _transpose(columns, reals[tile], starts, steps, shape, is_complex)
             if first_removed < block:
                 _subtract(reals[tile], first_removed, block, end, coefficients, sums, like)
             _measure(reals[tile], first_measured, block, end, mine, like, i)

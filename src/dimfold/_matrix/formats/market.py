@@ -5,20 +5,19 @@ import functools
 import io
 from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NoReturn
 
 import numpy as np
 import threadpoolctl
 
 from dimfold._kernels.job import Job
 from dimfold._matrix.formats.files import File
+from dimfold._matrix.formats.number_lines import count_lines
 from dimfold._matrix.sources.base import Source
 from dimfold._matrix.sources.loaded import Content, Loaded
 from dimfold._matrix.sources.rows import as_rows
 
 _CHUNK_BYTES = 1 << 18
-_OF_INTEGERS = b"0123456789+- \t\r\n"
-_OF_REALS = _OF_INTEGERS + b".eEnNaAiIfFtTyY"  # with the letters of nan and infinity
 
 
 def _read_header(stream: IO[bytes]) -> bytes:
@@ -36,35 +35,38 @@ def _read_header(stream: IO[bytes]) -> bytes:
 class _Screened(io.RawIOBase):
     """The file on its way to SciPy's parser, which it leaves at the first fault.
 
-    That parser reads ``1,5`` and ``1D5`` as 1, ignores extra numbers on a line, and does not count those of a symmetric
-    array.
+    That parser reads ``1,5`` and ``1.0.5`` as 1, ignores extra numbers on a line, and does not count those of a
+    symmetric array.
     """
 
-    def __init__(self, stream: IO[bytes], allowed: bytes, n_numbers: int) -> None:
-        self._stream, self._allowed, self._n_left = stream, allowed, n_numbers
+    def __init__(self, stream: IO[bytes], fields: tuple[type, ...], n_lines: int) -> None:
+        self._stream, self._fields, self._n_left = stream, fields, n_lines
         self._pending = io.BytesIO(_read_header(stream))
         self.fault: BaseException | None = None
 
     def readable(self) -> bool:
         return True
 
+    def _refuse(self, lines: bytes) -> NoReturn:
+        """``lines`` were read last, and one of them is malformed."""
+        start = self._stream.tell() - len(lines)
+        self._stream.seek(0)
+        numbered = (pair for pair in enumerate(self._stream, 1) if self._stream.tell() > start)
+        number, line = next(pair for pair in numbered if count_lines(pair[1], self._fields) is None)
+        wanted = ", ".join("an integer" if field is int else "a number such as 1.5" for field in self._fields)
+        text = line.strip()[:60].decode(errors="replace")
+        raise ValueError(f"line {number}, {text!r}, does not hold just what its header declares: {wanted}")
+
     def _next_lines(self) -> bytes:
-        start = self._stream.tell()
         lines = self._stream.read(_CHUNK_BYTES) + self._stream.readline()
-        if strangers := lines.translate(None, self._allowed):
-            position = start + lines.index(strangers[:1])
-            self._stream.seek(0)
-            number, line = next(pair for pair in enumerate(self._stream, 1) if self._stream.tell() > position)
-            text = line.strip()[:60].decode(errors="replace")
-            raise ValueError(f"line {number}, {text!r}, holds more than the numbers that its header declares")
-        lines += b"\n" * (not lines.endswith(b"\n") and bool(lines))
-        is_space = np.frombuffer(lines, np.uint8) <= ord(" ")
-        self._n_left -= int(np.count_nonzero(is_space[1:] > is_space[:-1]))
+        if (count := count_lines(lines, self._fields)) is None:
+            self._refuse(lines)
+        self._n_left -= count
         if self._n_left < 0:
-            raise ValueError("it holds more numbers than its header declares")
+            raise ValueError("it holds more entries than its header declares")
         if self._n_left and not lines:
-            raise EOFError(f"it ends {self._n_left:,} numbers short of what its header declares")
-        return lines
+            raise EOFError(f"it lacks {self._n_left:,} of the entries that its header declares")
+        return lines + b"\n" * (not lines.endswith(b"\n") and bool(lines))
 
     def readinto(self, buffer: Any) -> int:
         if not (count := self._pending.readinto(buffer)) and self.fault is None:
@@ -82,12 +84,12 @@ def _parser_threads() -> threadpoolctl.ThreadpoolController:
 
 
 def _load(
-    file: File, allowed: bytes, n_numbers: int, transposed: bool, columns: np.ndarray | None, job: Job
+    file: File, fields: tuple[type, ...], n_lines: int, transposed: bool, columns: np.ndarray | None, job: Job
 ) -> Content:
     import scipy.io
 
     with file.open_plain() as stream, _parser_threads().limit(limits=job.threads_for(file.size / 20)):
-        screened = _Screened(stream, allowed, n_numbers)
+        screened = _Screened(stream, fields, n_lines)
         try:
             matrix: Any = scipy.io.mmread(io.BufferedReader(screened, _CHUNK_BYTES), spmatrix=False)
         finally:
@@ -107,21 +109,22 @@ def open_market(file: File, transposed: bool = False, columns: np.ndarray | None
         raise file.error(f"it has {shape[1]} features, but the list beside it names {len(columns)}")
     if symmetry != "general" and n_rows != n_columns:
         raise file.error(f"it is declared {symmetry}, but is {n_rows} x {n_columns}")
+    if (layout, field) == ("array", "pattern"):
+        raise file.error("it is declared both an array and a pattern, so it has no entries to read")
     if not n_rows * n_columns:
         raise file.error(f"it is empty, with {n_rows} rows and {n_columns} columns")
-    per_value = {"pattern": 0, "complex": 2}.get(field, 1)
-    value_bytes = 8 * max(1, per_value)
+    fields: tuple[type, ...] = (int if field.endswith("integer") else float,) * {"pattern": 0, "complex": 2}.get(field, 1)
+    value_bytes = 8 * max(1, len(fields))
     if layout == "array":
         peak = 2 * n_rows * n_columns * value_bytes
         triangle = n_rows * (n_rows + (-1 if symmetry == "skew-symmetric" else 1)) // 2
-        n_numbers = (n_rows * n_columns if symmetry == "general" else triangle) * per_value
+        n_lines = n_rows * n_columns if symmetry == "general" else triangle
     else:  # as coordinates and as rows, and for a symmetric file with its mirror image
         index_bytes = 4 if max(*shape, 2 * n_entries) < 2**31 else 8
         peak = n_entries * (3 * index_bytes + 3 * value_bytes) * (1 if symmetry == "general" else 3) + 16 * shape[0]
-        n_numbers = n_entries * (2 + per_value)
-    allowed = _OF_INTEGERS if field.endswith("integer") else _OF_REALS
+        fields, n_lines = (int, int, *fields), n_entries
     return Loaded(
-        file, partial(_load, file, allowed, n_numbers, transposed, columns), peak + min(file.size, 8_000_000), shape
+        file, partial(_load, file, fields, n_lines, transposed, columns), peak + min(file.size, 8_000_000), shape
     )
 
 
