@@ -53,6 +53,10 @@ class Matrix(abc.ABC):
     """Nanoseconds for each byte of a total of ``reduce``, where every chunk makes one and sends it on."""
     n_passes: int = 0
 
+    def small_block(self, cost: float) -> Block | None:
+        """All rows as one sparse block, if a pass over them is so quick that ``map`` would double its time."""
+        return None
+
     @abc.abstractmethod
     def map(
         self,
@@ -212,20 +216,21 @@ class InMemory(LocalMatrix):
         if self.shape[0]:
             yield self._known_shares[n_threads, block_entries]
 
-    def _sweep(self, visit: Visit, cost: float, memory: float, max_entries: int | None) -> None:
+    def _is_one_call(self, cost: float, memory: float = 0, max_entries: int | None = None) -> bool:
         job, size = self.job, self.n_entries + self.shape[0]
-        is_small = self.shape[0] and size <= (max_entries or DENSE_BLOCK_ENTRIES) and job.threads_for(size * cost) == 1
-        if (
-            is_small
-            and self.is_sparse
-            and size * cost < _WORK_PER_BLOCK
-            and not job.shows_progress
-            and job.fits(memory)
-        ):
-            self.n_passes += 1
-            visit(0, self.block, 0, slice(None))  # dealing out the blocks would take as long as the work
-        else:
-            super()._sweep(visit, cost, memory, max_entries)
+        is_small = 0 < size <= (max_entries or DENSE_BLOCK_ENTRIES) and size * cost < _WORK_PER_BLOCK
+        return is_small and job.threads_for(size * cost) == 1 and not job.shows_progress and job.fits(memory)
+
+    def _sweep(self, visit: Visit, cost: float, memory: float, max_entries: int | None) -> None:
+        if not self._is_one_call(cost, memory, max_entries):
+            return super()._sweep(visit, cost, memory, max_entries)
+        if not self.is_sparse:
+            self.job.use_blas()
+        self.n_passes += 1
+        visit(0, self.block, 0, slice(None))  # dealing out the blocks would take as long as the work
+
+    def small_block(self, cost: float) -> Block | None:
+        return self.block if self.is_sparse and self._is_one_call(cost) else None
 
     def _overlaps(self, out: np.ndarray) -> bool:
         return np.may_share_memory(out, self.block.data if isinstance(self.block, SparseBlock) else self.block)

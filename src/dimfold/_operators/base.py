@@ -14,8 +14,8 @@ class Operator(abc.ABC):
     """An M x N linear map A, known only by its products.
 
     Each product takes a 2-D block of column vectors, of any width and of type ``dtype`` (float64 or complex128). It
-    leaves the block unchanged and returns a new one, which may be a strided view. A real operator also takes a float32
-    block, which permits it to work, and answer, in single precision.
+    leaves the block unchanged and returns a new one, which may be a strided view. It also takes a block of the matching
+    single precision, which permits it to work, and answer, in that.
     """
 
     job: Job

@@ -94,6 +94,7 @@ class MatrixOperator(Operator):
         self.result_dtype = matrix.dtype
         self.dtype = np.promote_types(matrix.dtype, dtype)
         self._single = single and self.dtype.kind == "f"
+        self._small_block = matrix.small_block(entry_cost(matrix, 4))
 
     def cost(self, width: int) -> float:
         matrix = self.matrix
@@ -108,8 +109,17 @@ class MatrixOperator(Operator):
     def _padded_width(self, width: int) -> int:
         return products.padded_width(width, self.dtype) if self.matrix.is_sparse else width
 
+    def _is_quick(self, block: np.ndarray) -> bool:
+        """Whether to multiply by the small block directly. If so, that is counted as a pass."""
+        is_quick = self._small_block is not None and block.shape[1] <= 4
+        self.matrix.n_passes += is_quick
+        return is_quick
+
     def _sum_over_rows(self, function: Any, n_rows: int, like: np.ndarray, cost: float, sides: Any = ()) -> np.ndarray:
         shape = (n_rows, self._padded_width(like.shape[1]))
+        if self._is_quick(like):
+            function(total := np.zeros(shape, like.dtype), self._small_block, 0, *sides)
+            return total[:, : like.shape[1]]
         n_bytes = shape[0] * shape[1] * like.itemsize * (1 if self.matrix.is_sparse else 2)
         dtype, max_entries = like.dtype, _dense_entries(self.matrix, like.shape[1])
         if not self.matrix.is_sparse:
@@ -122,7 +132,11 @@ class MatrixOperator(Operator):
 
     def apply(self, V: np.ndarray) -> np.ndarray:
         V = self._working(V)
-        return np.asarray(multiply(self.matrix, V, np.zeros(V.shape[1], V.dtype)))
+        bias = np.zeros(V.shape[1], V.dtype)
+        if not self._is_quick(V):
+            return np.asarray(multiply(self.matrix, V, bias))
+        products.multiply(V, bias, None, None, out := np.empty((self.shape[0], len(bias)), V.dtype), self._small_block, 0)
+        return out
 
     def adjoint(self, U: np.ndarray) -> np.ndarray:
         U = self._working(U)

@@ -51,7 +51,7 @@ def in_parts(job: Job, block: np.ndarray, function: Callable[[slice], T]) -> lis
     """``function(rows)`` for each thread's rows of ``block``, where it does little with each entry."""
     n_rows, n_parts = len(block), job.threads_for(block.size / 6)
     if n_parts == 1:
-        return [function(slice(None))]
+        return [function(slice(0, n_rows))]
     return run_parallel(lambda part: function(slice(n_rows * part // n_parts, n_rows * (part + 1) // n_parts)), n_parts)
 
 

@@ -56,7 +56,7 @@ class Basis:
         self._job, self._rng = job, rng
         self._double = np.promote_types(dtype, np.float64)
         self._eps = float(np.finfo(dtype).eps)
-        self._lanes = simd.lanes(simd.register_bytes() // min(8, self.dtype.itemsize))
+        self._lanes = simd.lanes(simd.register_bytes() // np.finfo(dtype).dtype.itemsize)
         self._i = 1j if self.dtype.kind == "c" else None
         n_tiles, self._tile_length = _tiling(length, self.dtype)
         self._tiles = simd.aligned_zeros((n_tiles, capacity, self._tile_length), dtype)

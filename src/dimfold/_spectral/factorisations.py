@@ -35,7 +35,7 @@ class Ritz(NamedTuple):
 
     @property
     def residuals(self) -> np.ndarray:
-        return np.sqrt((self.coupling * self.coupling.conj()).real.sum(axis=0))
+        return np.hypot.reduce(np.abs(self.coupling), initial=0)
 
     def take(self, chosen: Any) -> "Ritz":
         return Ritz(self.values[chosen], tuple(part[:, chosen] for part in self.mixtures), self.coupling[:, chosen])
@@ -79,6 +79,12 @@ class Factorisation(abc.ABC):
         """Start a Krylov space from ``block``. Nothing is active or pending."""
         self.bases[0].append(block)
 
+    def start_again(self, polynomial: Chebyshev, block: np.ndarray) -> None:
+        """Forget everything, and ``begin`` on a polynomial. Nothing is locked."""
+        self.polynomial, self._small[:] = polynomial, 0
+        self.size = self._coupled = self.bases[0].count = 0
+        self.begin(block)
+
     def adopt(self, values: np.ndarray, vectors: tuple[np.ndarray, ...]) -> None:
         """Lock converged pairs from an earlier run, before ``begin``."""
         self.locked_values = values
@@ -106,6 +112,8 @@ class Factorisation(abc.ABC):
 
     def _whole_mixtures(self, locked: np.ndarray, active: Ritz) -> list[np.ndarray]:
         """Coefficients over each whole basis: of the locked vectors with these numbers, then of the Ritz vectors."""
+        if not self.n_locked:
+            return list(active.mixtures)
         mixtures = []
         for part in active.mixtures:
             mixture = np.zeros((self.n_locked + self.size, len(locked) + part.shape[1]), part.dtype)

@@ -8,24 +8,37 @@ guess at the far end costs time only. The near end lies short of the k-th Ritz v
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from dimfold._kernels import simd
 from dimfold._kernels.jit import kernel
 from dimfold._kernels.job import Job
 from dimfold._operators.products import as_reals
 from dimfold._operators.rank_one import in_parts
 
-LEAST_DEGREE, GREATEST_DEGREE = 3, 15
+_DEGREES = (15, 13, 11, 9, 7, 5)
+# Residuals below this share of the spectrum's width mean that the end is near.
+_LEAST_RESIDUAL = 0.01
 # Rounding follows the polynomial's largest value, so that may be only this many times its k-th.
 _WIDEST_RANGE = 300.0
+_LANES = simd.lanes(16)
 
 
 @kernel
-def _recur(image: Any, current: Any, previous: Any, scale: float, shift: float, carry: float) -> None:
-    for i in range(len(image)):
-        image[i] = scale * image[i] - shift * current[i] - carry * previous[i]
+def _recur(image: Any, current: Any, previous: Any, scale: float, shift: float, carry: float, rows: slice) -> None:
+    """A step of Chebyshev's recurrence, in place in ``image``, which holds the operator times ``current``."""
+    end = rows.stop * image.shape[1]
+    for at in range(rows.start * image.shape[1], end, len(_LANES)):
+        n = min(end - at, len(_LANES))
+        run = simd.load_first(image, at, n, _LANES) * scale - simd.load_first(current, at, n, _LANES) * shift
+        run -= simd.load_first(previous, at, n, _LANES) * carry
+        if n == len(_LANES):
+            simd.store(image, at, run)
+        else:
+            simd.store_first(image, at, n, run)
 
 
 @dataclass(frozen=True)
@@ -40,10 +53,10 @@ class Chebyshev:
     def fitted(
         cls, values: np.ndarray, residuals: np.ndarray, k: int, which: str, most_degree: int
     ) -> "Chebyshev | None":
-        """The highest that suits these Ritz values, which come best first. None if the wanted ones span too much."""
+        """The highest that suits these Ritz values, which come best first. None if none would help."""
         first, kth = float(values[0]), float(values[k - 1])
         side = -1 if which == "smallest" else 1
-        for degree in range(most_degree - 1 + most_degree % 2, LEAST_DEGREE - 1, -2):
+        for degree in (degree for degree in _DEGREES if degree <= most_degree):
             at_kth = 1 + 1 / degree**2  # where the polynomial is just over 2
             if which == "magnitude":
                 centre, radius = 0.0, abs(kth) / at_kth
@@ -51,7 +64,8 @@ class Chebyshev:
                 far_end = float(values[-1] - side * residuals[-1])
                 radius = abs(kth - far_end) / (1 + at_kth)
                 centre = far_end + side * radius
-            if radius <= 1e-3 * abs(centre):  # subtracting the centre would cancel too many digits
+            # Subtracting a centre that dwarfs the radius would cancel too many digits.
+            if radius <= 1e-3 * abs(centre) or residuals[:k].max() < _LEAST_RESIDUAL * 2 * radius:
                 return None
             at_first = max(1.0, abs(first - centre) / radius)
             if degree * (math.acosh(at_first) - math.acosh(at_kth)) <= math.log(_WIDEST_RANGE):
@@ -59,13 +73,14 @@ class Chebyshev:
         return None
 
     def apply(self, product: Callable[[np.ndarray], np.ndarray], job: Job, block: np.ndarray) -> np.ndarray:
-        previous = current = block
-        for carry in (0, *[1] * (self.degree - 1)):
-            image = np.require(product(current), block.dtype, "CW")
-            scale = (1 + carry) / self.radius
-            _recur_in_parts(job, (image, current, previous), scale, scale * self.centre, float(carry))
+        """The polynomial of the operator, times ``block``."""
+        previous = current = as_reals(block)
+        for carry in (0.0, *[1.0] * (self.degree - 1)):
+            block = np.ascontiguousarray(product(block), block.dtype)
+            image, scale = as_reals(block), (1 + carry) / self.radius
+            in_parts(job, block, partial(_recur, image, current, previous, scale, scale * self.centre, carry))
             previous, current = current, image
-        return current
+        return block
 
     def limits(self, allowed: Callable[[np.ndarray], np.ndarray], values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """What ``allowed`` means for Ritz values of the polynomial: as residuals, and as distances between values."""
@@ -76,8 +91,3 @@ class Chebyshev:
         limits /= self.radius
         # A residual is largest against the operator if it lies at the far end of the spectrum.
         return limits * (sizes - 1) / (places + 1), limits * self.degree * np.sqrt(sizes**2 - 1) / np.sinh(angles)
-
-
-def _recur_in_parts(job: Job, blocks: tuple[np.ndarray, ...], *factors: float) -> None:
-    image, current, previous = (as_reals(block).ravel() for block in blocks)
-    in_parts(job, image, lambda part: _recur(image[part], current[part], previous[part], *factors))

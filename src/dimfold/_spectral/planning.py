@@ -14,7 +14,7 @@ import numpy as np
 from dimfold._kernels.job import Job
 from dimfold._spectral.basis import basis_bytes
 
-_PYTHON_PER_STEP = 35_000
+_PYTHON_PER_STEP, PYTHON_PER_PRODUCT = 35_000, 12_000
 
 
 def eigh_cost(size: int) -> float:
@@ -48,6 +48,10 @@ class Plan:
     cost: float
     """A guess for the whole run."""
 
+    @property
+    def is_single(self) -> bool:
+        return self.dtype in (np.float32, np.complex64)
+
 
 def _plan(work: Work, k: int, width: int, capacity: int, dtype: np.dtype, job: Job) -> Plan:
     n = work.lengths[0]
@@ -61,7 +65,7 @@ def _plan(work: Work, k: int, width: int, capacity: int, dtype: np.dtype, job: J
     basis = sum(work.lengths) * dtype.itemsize * 0.7 * min(capacity, n_steps * width)
     # From main memory, narrow blocks wait for the basis.
     sweep = basis * max(width, 7 * (basis > 20e6)) * (0.03 if dtype.kind == "c" else 0.011)
-    products = work.product_cost(width if dtype == work.dtype else width // 2)
+    products = work.product_cost(width // 2 if dtype == np.float32 else width)
     parallel = products + sweep + 3 * width * sum(work.lengths)
     speedup = min(job.threads_for(parallel), 1 + parallel / 2e6)
     step_cost = parallel / speedup + _PYTHON_PER_STEP * len(work.lengths)

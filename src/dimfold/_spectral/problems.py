@@ -129,7 +129,7 @@ class Hermitian(Problem):
 
     def suits_single_precision(self) -> bool:
         goal = self.goal
-        return self.operator.dtype.kind == "f" and goal.tol >= 1e-6 and not self.is_slow and 1e-4 < self.norm < 1e7
+        return goal.tol >= 1e-6 and not self.is_slow and 1e-4 < self.norm < 1e7
 
     def dense(self) -> np.ndarray:
         n = self.operator.shape[1]

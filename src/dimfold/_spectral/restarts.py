@@ -11,13 +11,15 @@ import numpy as np
 from dimfold._kernels.job import Job
 from dimfold._spectral.basis import random_block
 from dimfold._spectral.factorisations import Factorisation, Lanczos, Ritz
-from dimfold._spectral.filters import GREATEST_DEGREE, Chebyshev
-from dimfold._spectral.planning import Plan, eigh_cost
+from dimfold._spectral.filters import Chebyshev
+from dimfold._spectral.planning import PYTHON_PER_PRODUCT, Plan, eigh_cost
 
 # The chance of missing a larger value that the safeguards below are set for.
 _MISS_PROBABILITY = 1e-9
 # A crowded spectrum can stall a small basis for good, so it doubles this often, up to a size, as memory allows.
 _RESTARTS_PER_GROWTH, _LARGEST_GROWN_BASIS = 100, 1000
+# A run on a polynomial takes dozens of products, so this many must first have been spent on everything else.
+_PRODUCTS_BEFORE_POLYNOMIAL = 16
 
 
 @dataclass
@@ -48,7 +50,7 @@ class Goal:
         return np.abs(values) if self.which == "magnitude" else values if self.which == "largest" else -values
 
     def order(self, values: np.ndarray) -> np.ndarray:
-        return np.argsort(-self.merit(values), kind="stable")
+        return (-self.merit(values)).argsort(kind="stable")
 
     def report(self, n_converged: int, residual: float) -> None:
         status = f"{n_converged}/{self.k} converged, residual {residual:.1e}"
@@ -74,21 +76,26 @@ class _Look(NamedTuple):
     """The worst ratio of a residual to what it may be."""
     may_hide_copies: bool
 
+    @property
+    def wanted(self) -> Ritz:
+        return self.ritz.take(slice(self.n_active))
+
 
 def _look(factorisation: Factorisation, goal: Goal, allowed: Callable[[np.ndarray], np.ndarray], width: int) -> _Look:
     ritz = factorisation.ritz()
     ritz = ritz.take(goal.order(ritz.values))
-    n_locked = factorisation.n_locked
-    values = np.concatenate([factorisation.locked_values, ritz.values])
-    polynomial = factorisation.polynomial
+    n_locked, polynomial = factorisation.n_locked, factorisation.polynomial
+    values = np.concatenate([factorisation.locked_values, ritz.values]) if n_locked else ritz.values
     # What a residual may be, and the distance within which two values count as one.
     limits, blurs = polynomial.limits(allowed, values) if polynomial else (allowed(values),) * 2
-    # A new value displaces a locked one only if it is really better.
-    merits = goal.merit(values)
-    best = np.argsort(-merits - blurs * (np.arange(len(values)) < n_locked), kind="stable")[: goal.k]
-    locked, least_merit = best[best < n_locked], merits[best].min()
-    n_active = len(best) - len(locked)
-    merits, limits, blurs, residuals = merits[n_locked:], limits[n_locked:], blurs[n_locked:], ritz.residuals
+    merits, residuals = goal.merit(values), ritz.residuals
+    locked, n_active = np.empty(0, int), min(goal.k, len(values))
+    least_merit = merits[n_active - 1]
+    if n_locked:  # a new value displaces a locked one only if it is really better
+        best = np.argsort(-merits - blurs * (np.arange(len(values)) < n_locked), kind="stable")[: goal.k]
+        locked, least_merit = best[best < n_locked], merits[best].min()
+        n_active = len(best) - len(locked)
+        merits, limits, blurs = merits[n_locked:], limits[n_locked:], blurs[n_locked:]
     ratios = residuals[:n_active] / limits[:n_active]
     if n_active and (goal.verbose or goal.job.shows_progress):
         goal.report(goal.k - int((ratios > 1).sum()), goal.tol * ratios.max())
@@ -153,15 +160,12 @@ def iterate(
                 continue
             look = _look(factorisation, goal, allowed, width)
             spent += eigh_cost(factorisation.size)
-            wanted = look.ritz.take(slice(look.n_active))
             if is_exact or look.shortfall <= 1:
                 break
             if gives_up(spent) or (factorisation.is_full and goal.n_restarts >= goal.max_restarts):
-                return Outcome(factorisation.vectors(look.locked, wanted), converged=False)
-            if not is_biased and (polynomial := _helpful_polynomial(factorisation, goal, plan, look, allowed)):
-                factorisation.lock(look.locked, look.ritz.take(slice(0)))
-                factorisation.begin(random_block(goal.rng, (basis.length, width), basis.dtype))
-                factorisation.polynomial = polynomial
+                return Outcome(factorisation.vectors(look.locked, look.wanted), converged=False)
+            if not is_biased and (polynomial := _helpful_polynomial(factorisation, goal, plan, look.ritz, n_steps)):
+                factorisation.start_again(polynomial, random_block(goal.rng, (basis.length, width), basis.dtype))
                 plan = replace(plan, step_cost=plan.step_cost + (polynomial.degree - 1) * plan.product_cost)
                 next_look, last_look = n_steps + _steps_to_first_look(plan, goal.k, width), (0, 0.0)
                 continue
@@ -174,23 +178,22 @@ def iterate(
                 if goal.n_restarts % _RESTARTS_PER_GROWTH == 0 and goal.work is None:
                     _grow(factorisation, plan, goal.job)
         if is_exact or not (look.may_hide_copies or is_biased):
-            return Outcome(factorisation.vectors(look.locked, wanted), converged=True)
-        factorisation.lock(look.locked, wanted)
+            return Outcome(factorisation.vectors(look.locked, look.wanted), converged=True)
+        factorisation.lock(look.locked, look.wanted)
         width = max(width, min(2 * width, plan.widest))
 
 
 def _helpful_polynomial(
-    factorisation: Factorisation, goal: Goal, plan: Plan, look: _Look, allowed: Callable[[np.ndarray], np.ndarray]
+    factorisation: Factorisation, goal: Goal, plan: Plan, ritz: Ritz, n_steps: int
 ) -> Chebyshev | None:
-    """One that is worth starting again for: the products are cheap, and a whole basis has achieved little."""
+    """One that is worth starting again for: the steps so far have cost much more than their products, for little."""
     if not isinstance(factorisation, Lanczos) or factorisation.polynomial or factorisation.n_locked:
         return None
-    import os; E=os.environ.get
-    if E("DBG"): print(factorisation.size, look.shortfall*goal.tol, plan.step_cost / plan.product_cost)
-    if not factorisation.is_full and not E("EARLY") or look.shortfall * goal.tol < float(E("SH",1e-2)):
+    basis, rest = factorisation.bases[0], plan.step_cost - plan.product_cost
+    if n_steps * rest < _PRODUCTS_BEFORE_POLYNOMIAL * plan.product_cost or not goal.job.fits(3 * basis.newest.nbytes):
         return None
-    degree = int(E("DEG",0)) or min(GREATEST_DEGREE, int(2 * plan.step_cost / plan.product_cost) - 2)
-    return Chebyshev.fitted(look.ritz.values, look.ritz.residuals, goal.k, goal.which, degree)
+    degree = int(3 + 3 * rest / (plan.product_cost + PYTHON_PER_PRODUCT))
+    return Chebyshev.fitted(ritz.values, ritz.residuals, goal.k, goal.which, degree)
 
 
 def _grow(factorisation: Factorisation, plan: Plan, job: Job) -> None:

@@ -36,7 +36,7 @@ class _TooWideForSingle(Exception):
 
 def _allowed(problem: Problem, plan: Plan, margin: float, values: np.ndarray) -> np.ndarray:
     k = problem.goal.k
-    if plan.dtype == np.float32 and len(values) >= 2 * k:  # fewer Ritz values say little of the k-th
+    if plan.is_single and len(values) >= 2 * k:  # fewer Ritz values say little of the k-th
         sizes = np.abs(values[problem.goal.order(values)])
         if sizes.max() > _WIDEST_SINGLE_RANGE * sizes[:k].min():
             raise _TooWideForSingle
@@ -90,13 +90,14 @@ def solve_iteratively(
     plan = problem.plan()
     attempts = [(plan, margin) for margin in _MARGINS]
     if guess is None and problem.suits_single_precision() and plan.cost > _LEAST_COST_FOR_SINGLE:
-        attempts.insert(0, (problem.plan(np.float32), _SINGLE_PRECISION_MARGIN))
+        single = np.complex64 if plan.dtype.kind == "c" else np.float32
+        attempts.insert(0, (problem.plan(single), _SINGLE_PRECISION_MARGIN))
     for plan, margin in attempts:
         try:
             solution = _run(problem, plan, margin, guess, lambda cost: cost > budget and has_alternative())
         except _TooWideForSingle:
             continue
-        if solution.finished and plan.dtype == np.float32:
+        if solution.finished and plan.is_single:
             solution = solution._replace(pairs=_polished(problem, solution.pairs))
         guess = solution.pairs
         if not solution.finished or problem.accepts(guess) or not problem.can_improve(guess):
