@@ -50,8 +50,9 @@ class SpectralEstimator(LinearEstimator):
         subject = Subject.of_matrix(matrix, moments, center, scale, goal.k)
         goal.enough = None if enough is None else (enough * subject.unit) ** 2
         triplets = find_triplets(subject, goal, _METHODS[self.solver])
-        if subject.matrix is not None and subject.matrix is not matrix:
-            matrix.n_passes += subject.matrix.n_passes
+        for other in {subject.matrix, subject.columns and subject.columns.matrix}:
+            if other and other is not matrix:
+                matrix.n_passes += other.n_passes
         return triplets
 
     def _set_triplets(self, triplets: Triplets, dtype: np.dtype, n_passes: int, n_restarts: int) -> None:

@@ -42,7 +42,9 @@ def _room_in_control_groups() -> Iterator[int]:
             for level in (Path(group), *Path(group).parents):
                 folder = Path(f"{mount}{level}")
                 with contextlib.suppress(OSError, ValueError):  # not mounted at this level, or "max"
-                    room = int((folder / limit).read_text()) - int((folder / used).read_text())
+                    if (most := int((folder / limit).read_text())) > 2**60:  # version 1's way to say "max"
+                        continue
+                    room = most - int((folder / used).read_text())
                     counters = dict(row.split() for row in (folder / "memory.stat").read_text().splitlines())
                     yield room + int(counters.get(reclaimable, 0))
 

@@ -297,6 +297,24 @@ def multiply_add(a: Any, b: Any, c: Any) -> Any:
 
 
 @_operation
+def is_complex(array: Any) -> Any:
+    """As a constant."""
+    return types.boolean, lambda context, *_: context.get_constant(types.boolean, isinstance(array.dtype, types.Complex))
+
+
+@_operation
+def parts(number: Any) -> Any:
+    """The real and the imaginary part of a scalar of any type. One that is not complex stands for both."""
+    part = getattr(number, "underlying_float", number)
+
+    def emit(context: Any, builder: Any, x: Any) -> Any:
+        pair = [x, x] if part is number else [builder.extract_value(x, i) for i in (0, 1)]
+        return context.make_tuple(builder, types.UniTuple(part, 2), pair)
+
+    return types.UniTuple(part, 2), emit
+
+
+@_operation
 def conjugate(number: Any) -> Any:
     """Of a scalar of any type; Numba's own lacks bool."""
 

@@ -56,6 +56,15 @@ def result_dtype(dtype: np.dtype) -> np.dtype:
     return np.dtype(np.float32 if dtype.kind == "f" and dtype.itemsize == 4 else np.float64)
 
 
+def single_dtype(dtype: np.dtype) -> np.dtype:
+    return np.dtype(np.complex64 if dtype.kind == "c" else np.float32)
+
+
+def as_reals(array: np.ndarray) -> np.ndarray:
+    """Complex numbers as pairs along the last axis, which is contiguous."""
+    return array.view(array.real.dtype) if array.dtype.kind == "c" else array
+
+
 def count_entries(block: Block) -> int:
     return int(block.indptr[-1] - block.indptr[0]) if isinstance(block, SparseBlock) else block.size
 

@@ -10,7 +10,15 @@ import scipy.sparse
 from dimfold._kernels.jit import kernel, read_only
 from dimfold._kernels.job import Job
 from dimfold._kernels.threads import run_parallel
-from dimfold._matrix.blocks import DENSE_BLOCK_ENTRIES, Block, SparseBlock, count_entries, result_dtype, split_rows
+from dimfold._matrix.blocks import (
+    DENSE_BLOCK_ENTRIES,
+    Block,
+    SparseBlock,
+    as_reals,
+    count_entries,
+    result_dtype,
+    split_rows,
+)
 from dimfold._matrix.sorting import sorted_rows
 
 _NAN_ADVICE = (
@@ -166,8 +174,8 @@ def _count_non_finite(values: np.ndarray) -> int:
 def _all_finite(values: np.ndarray) -> bool:
     if values.dtype.kind in "biu":
         return True
-    if values.flags.forc and values.dtype in (np.float32, np.float64):
-        return not _count_non_finite(values.ravel("K"))
+    if values.flags.forc and values.dtype == result_dtype(values.dtype):
+        return not _count_non_finite(as_reals(values.ravel("K")))
     return bool(np.isfinite(values).all())
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dimfold._kernels import simd
+from dimfold._kernels import quads, simd
 from dimfold._kernels.jit import kernel, read_only
 from dimfold._kernels.job import Job
 from dimfold._matrix.blocks import Block, SparseBlock
@@ -14,7 +14,7 @@ from dimfold._matrix.inputs import as_matrix
 from dimfold._matrix.seam import Matrix
 
 # Each column has one vector of sums over its stored non-zeros x: of 1, d, d^2 and |d|, with d = x * unit - pivot.
-_SUMS = simd.lanes(4)
+_SUMS, _COLUMNS = simd.lanes(4), simd.lanes(8)
 # Between these, squares and their sums neither overflow nor lose digits to underflow.
 _SAFE_MAGNITUDES = (1e-130, 1e130)
 # A variance that is a smaller share than this of the sum of squares has lost digits, and is measured again.
@@ -43,32 +43,37 @@ class Moments(NamedTuple):
         return self.spread if scale is None else self.spread / scale
 
 
-@kernel(inline=True)
-def _terms(value: float, column: Any, frame: Any) -> tuple[float, float, float, float]:
-    one = np.float64(value != 0)
-    d = value if frame is None else (value * frame[0, column] - frame[1, column]) * one
-    return one, d, d * d, abs(d)
-
-
 @kernel
 def _add_entries(sums: np.ndarray, indices: np.ndarray, data: np.ndarray, frame: Any) -> None:
     for entry in range(len(data)):
         column = np.uintp(indices[entry])
-        one, d, square, size = _terms(np.float64(data[entry]), column, frame)
-        terms = simd.with_lane(simd.with_lane(simd.with_lane(simd.splat(d, _SUMS), 0, one), 2, square), 3, size)
+        d, one = np.float64(data[entry]), np.float64(data[entry] != 0)
+        if frame is not None:
+            d = (d * frame[0, column] - frame[1, column]) * one
+        terms = simd.with_lane(simd.with_lane(simd.with_lane(simd.splat(d, _SUMS), 0, one), 2, d * d), 3, abs(d))
         simd.store(sums, 4 * np.intp(column), simd.load(sums, 4 * np.intp(column), _SUMS) + terms)
 
 
 @kernel
 def _add_dense_rows(sums: np.ndarray, rows: np.ndarray, frame: Any) -> None:
-    """Here ``sums`` has a row for each kind of term, so that neighbouring columns share a vector."""
-    for row in range(rows.shape[0]):
-        for column in range(rows.shape[1]):
-            one, d, square, size = _terms(np.float64(rows[row, column]), column, frame)
-            sums[0, column] += one
-            sums[1, column] += d
-            sums[2, column] += square
-            sums[3, column] += size
+    """Here ``sums`` has a padded row for each kind of term, so that neighbouring columns share a vector."""
+    n_rows, n = rows.shape
+    zero = simd.splat(0.0, _COLUMNS)
+    for first in range(0, n_rows, 8):
+        for column in range(0, n, len(_COLUMNS)):
+            count, total, squares, size = quads.load(sums, column, sums.shape[1], sums.size, _COLUMNS)
+            for row in range(first, min(first + 8, n_rows)):
+                simd.prefetch(rows, (row + 8) * n + column)
+                d = simd.convert(simd.load_first(rows, row * n + column, n - column, _COLUMNS), np.float64)
+                one = simd.select(d == 0, zero, 1.0)
+                if frame is not None:
+                    unit, pivot = (
+                        simd.load_first(frame, column, n - column, _COLUMNS),
+                        simd.load_first(frame, n + column, n - column, _COLUMNS),
+                    )
+                    d = (d * unit - pivot) * one
+                count, total, squares, size = count + one, total + d, squares + d * d, size + simd.absolute(d)
+            quads.store(sums, column, sums.shape[1], (count, total, squares, size))
 
 
 @kernel
@@ -90,9 +95,9 @@ def _add_block(frame: np.ndarray | None, part: str, sums: np.ndarray, block: Blo
         data = np.ascontiguousarray(getattr(block.data[block.entries], part))
         _add_entries(sums, block.indices[block.entries], read_only(data), frame)
     else:
-        by_kind = np.zeros(sums.shape[::-1])
+        by_kind = simd.aligned_zeros((4, len(sums) + -len(sums) % len(_COLUMNS)))
         _add_dense_rows(by_kind, read_only(np.ascontiguousarray(getattr(block, part))), frame)
-        sums += by_kind.T
+        sums += by_kind.T[: len(sums)]
 
 
 def _real_moments(matrix: Matrix, part: str) -> Moments:
@@ -100,7 +105,7 @@ def _real_moments(matrix: Matrix, part: str) -> Moments:
 
     def measure(frame: np.ndarray | None) -> np.ndarray:
         start = partial(simd.aligned_zeros, (n_columns, 4))
-        return matrix.reduce(partial(_add_block, frame, part), start, cost=0.6, memory=64 * n_columns).T
+        return matrix.reduce(partial(_add_block, frame, part), start, cost=0.6 if matrix.is_sparse else 0.2, memory=64 * n_columns).T
 
     sums = measure(None)
     moments = Moments(np.empty(n_columns), np.empty(n_columns), np.empty(n_columns, np.int64))

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from dimfold._kernels import simd
+from dimfold._matrix.blocks import single_dtype
 from dimfold._matrix.seam import LocalMatrix, Matrix
 from dimfold._operators import products
 from dimfold._operators.base import Operator
@@ -70,7 +71,7 @@ def _entries_per_single_sum(matrix: Matrix) -> int | None:
 
 
 def _add_in_single(function: Any, total: np.ndarray, *arguments: Any) -> None:
-    part = simd.aligned_zeros(total.shape, np.float32)
+    part = simd.aligned_zeros(total.shape, single_dtype(total.dtype))
     function(part, *arguments)
     total += part
 
@@ -87,13 +88,13 @@ def suits_single_precision(matrix: Matrix, column_count: float) -> bool:
 
 
 class MatrixOperator(Operator):
-    """With ``single``, float32 vectors are multiplied in single precision: see ``suits_single_precision``."""
+    """With ``single``, vectors in single precision are multiplied in that: see ``suits_single_precision``."""
 
     def __init__(self, matrix: Matrix, dtype: Any = np.float64, single: bool = False) -> None:
         self.matrix, self.job, self.shape = matrix, matrix.job, matrix.shape
         self.result_dtype = matrix.dtype
         self.dtype = np.promote_types(matrix.dtype, dtype)
-        self._single = single and self.dtype.kind == "f"
+        self._single_dtype = single_dtype(self.dtype) if single else self.dtype
         self._small_block = matrix.small_block(entry_cost(matrix, 4))
 
     def cost(self, width: int) -> float:
@@ -103,7 +104,7 @@ class MatrixOperator(Operator):
 
     def _working(self, block: np.ndarray) -> np.ndarray:
         """Contiguous, and of the type to compute in."""
-        dtype = block.dtype if self._single and block.dtype == np.float32 else self.dtype
+        dtype = block.dtype if block.dtype == self._single_dtype else self.dtype
         return block if block.dtype == dtype and block.flags.c_contiguous else simd.aligned_copy(block, dtype)
 
     def _padded_width(self, width: int) -> int:
@@ -124,7 +125,7 @@ class MatrixOperator(Operator):
         dtype, max_entries = like.dtype, _dense_entries(self.matrix, like.shape[1])
         if not self.matrix.is_sparse:
             dtype = self.dtype  # BLAS sums each block apart anyway
-        elif dtype == np.float32 and (max_entries := _entries_per_single_sum(self.matrix)):
+        elif dtype != self.dtype and (max_entries := _entries_per_single_sum(self.matrix)):
             function, dtype, n_bytes = partial(_add_in_single, function), self.dtype, 3 * n_bytes
         start = partial(simd.aligned_zeros, shape, dtype)
         total = self.matrix.reduce(function, start, sides=sides, cost=cost, memory=n_bytes, max_entries=max_entries)

@@ -15,7 +15,7 @@ import numpy as np
 
 from dimfold._kernels import simd
 from dimfold._kernels.jit import kernel, read_only
-from dimfold._matrix.blocks import Block, SparseBlock
+from dimfold._matrix.blocks import Block, SparseBlock, as_reals
 from dimfold._operators import dense_gram
 
 CACHE_BYTES = 600_000
@@ -41,10 +41,26 @@ def _fetch_run(array: Any, indices: Any, entry: int, column: int, n_lanes: int) 
 
 
 @kernel(inline=True)
+def _accumulate(data: Any, value: Any, run: Any, total: Any, other: Any, like: Any) -> Any:
+    """Add ``value * run`` to two sums: by turns, so that neither waits for its last term, or by complex parts."""
+    real, imaginary = simd.parts(value)
+    if simd.is_complex(data):
+        return simd.multiply_add(real, run, total), simd.multiply_add(imaginary, run, other)
+    if len(like) > 16:
+        return simd.multiply_add(real, run, total), other
+    return other, simd.multiply_add(real, run, total)
+
+
+@kernel(inline=True)
+def _joined(data: Any, total: Any, other: Any) -> Any:
+    return simd.multiply_add(1j, other, total) if simd.is_complex(data) else total + other
+
+
+@kernel(inline=True)
 def _gather(row: Any, weights: Any, V: Any, column: int, n: Any, total: Any, like: Any, far: bool, fetch: Any) -> Any:
     """``total`` plus a row times columns of ``V``, from ``column`` on: ``n`` of them, or for None a whole vector."""
     indices, data, first, end = row
-    other = total - total  # two sums, so that each addition need not wait for the last
+    other = total - total
     for entry in range(first, end):
         if far:
             _fetch_run(fetch[0], indices, entry + fetch[1], column, len(like))
@@ -52,11 +68,8 @@ def _gather(row: Any, weights: Any, V: Any, column: int, n: Any, total: Any, lik
         at = np.intp(index) * V.shape[1] + column
         value = data[np.uintp(entry)] if weights is None else data[np.uintp(entry)] * weights[index]
         run = simd.load(V, at, like) if n is None else simd.load_first(V, at, n, like)
-        if len(like) > 16:
-            total = simd.multiply_add(value, run, total)
-        else:
-            total, other = other, simd.multiply_add(value, run, total)
-    return total + other
+        total, other = _accumulate(data, value, run, total, other, like)
+    return _joined(data, total, other)
 
 
 @kernel(inline=True)
@@ -77,14 +90,15 @@ def _has_short_rows(indptr: Any) -> bool:
 
 
 @kernel(inline=True)
-def _gather_short(indptr: Any, indices: Any, data: Any, i: int, V: Any, total: Any) -> Any:
+def _gather_short(indptr: Any, indices: Any, data: Any, i: int, V: Any, bias: Any, like: Any) -> Any:
     """``_gather`` with the same bits, for a ``V`` of one run. LLVM does not unroll a loop that reads its own end."""
-    entry, other = np.uintp(indptr[i]), total - total
+    entry, total = np.uintp(indptr[i]), simd.load(bias, 0, like)
+    other = total - total
     while entry < np.uintp(indptr[i + 1]):
         run = simd.load(V, np.intp(indices[entry]) * V.shape[1], total)
-        total, other = other, simd.multiply_add(data[entry], run, total)
+        total, other = _accumulate(data, data[entry], run, total, other, like)
         entry += np.uintp(1)
-    return total + other
+    return _joined(data, total, other)
 
 
 @kernel
@@ -94,7 +108,7 @@ def _csr_multiply(
     width = out.shape[1]
     if weights is None and width == len(like) <= 16 and not far and _has_short_rows(indptr):
         for i in range(len(indptr) - 1):
-            simd.store(out, i * width, _gather_short(indptr, indices, data, i, V, simd.load(bias, 0, like)))
+            simd.store(out, i * width, _gather_short(indptr, indices, data, i, V, bias, like))
         return
     for i in range(len(indptr) - 1):
         row = (indices, data, np.intp(indptr[i]), np.intp(indptr[i + 1]))
@@ -127,7 +141,7 @@ def _csr_add_gram(indptr: Any, indices: Any, data: Any, V: Any, bias: Any, W: An
     if V.shape[1] == len(like) and not far and _has_short_rows(indptr):
         total = simd.load(W, sums, like)
         for i in range(len(indptr) - 1):
-            run = _gather_short(indptr, indices, data, i, V, simd.load(bias, 0, like))
+            run = _gather_short(indptr, indices, data, i, V, bias, like)
             entry, total = np.uintp(indptr[i]), total + run
             while entry < np.uintp(indptr[i + 1]):
                 at = np.intp(indices[entry]) * W.shape[1]
@@ -142,10 +156,6 @@ def _csr_add_gram(indptr: Any, indices: Any, data: Any, V: Any, bias: Any, W: An
             _fetch_rows(*row)
             _scatter(row, run, W, column, like, far, (V, row[3] - row[2]))
             simd.store(W, sums + column, simd.load(W, sums + column, like) + run)
-
-
-def as_reals(array: np.ndarray) -> np.ndarray:
-    return array.view(array.real.dtype) if array.dtype.kind == "c" else array
 
 
 @functools.cache

@@ -9,7 +9,7 @@ from dimfold._kernels import simd
 from dimfold._kernels.jit import kernel, read_only
 from dimfold._kernels.job import Job
 from dimfold._kernels.threads import run_parallel
-from dimfold._operators.products import as_reals
+from dimfold._matrix.blocks import as_reals
 
 T = TypeVar("T")
 

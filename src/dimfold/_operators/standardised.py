@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from dimfold._matrix.blocks import result_dtype
+from dimfold._matrix.blocks import as_reals, result_dtype
 from dimfold._matrix.prepared import with_offsets
 from dimfold._matrix.seam import Matrix
 from dimfold._matrix.statistics import Moments
@@ -23,9 +23,10 @@ LARGEST_CENTRE_IN_SQUARES = 30.0
 
 def safe_norm(values: np.ndarray) -> float:
     """The 2-norm, without overflow or underflow."""
-    sizes = np.abs(values, dtype=np.float64).ravel()
-    if 1e-200 < (squares := np.einsum("i,i", sizes, sizes)) < 1e200:
+    reals = as_reals(np.ravel(values)).astype(np.float64, copy=False)
+    if 1e-200 < (squares := np.einsum("i,i", reals, reals)) < 1e200:  # BLAS would wake its threads
         return math.sqrt(squares)
+    sizes = np.abs(reals)
     largest = float(sizes.max(initial=0))
     return largest * math.sqrt(np.square(sizes / largest).sum()) if 0 < largest < math.inf else largest
 

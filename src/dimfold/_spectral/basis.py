@@ -11,7 +11,7 @@ import numpy as np
 from dimfold._kernels import simd
 from dimfold._kernels.job import Job
 from dimfold._kernels.threads import run_parallel
-from dimfold._operators.products import as_reals
+from dimfold._matrix.blocks import as_reals
 from dimfold._spectral import tiles as kernels
 
 _TILE_BYTES = 4096

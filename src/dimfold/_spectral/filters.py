@@ -16,7 +16,7 @@ import numpy as np
 from dimfold._kernels import simd
 from dimfold._kernels.jit import kernel
 from dimfold._kernels.job import Job
-from dimfold._operators.products import as_reals
+from dimfold._matrix.blocks import as_reals
 from dimfold._operators.rank_one import in_parts
 
 _DEGREES = (15, 13, 11, 9, 7, 5)

@@ -265,8 +265,8 @@ def eigh(
         converged = finished and problem.accepts(pairs)
 
     order = np.argsort(-np.abs(pairs.values) if which == "magnitude" else -pairs.values, kind="stable")
-    eigenvectors = np.ascontiguousarray(pairs.vectors[0][:, order])
-    fix_signs(eigenvectors)
+    eigenvectors = pairs.vectors[0].take(order, axis=1)
+    fix_signs(eigenvectors, job=job)
     result = (pairs.values[order] / unit).astype(np.finfo(dtype).dtype), eigenvectors.astype(dtype, copy=False)
     if not converged:
         raise convergence_error(goal, result)

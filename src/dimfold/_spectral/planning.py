@@ -65,7 +65,7 @@ def _plan(work: Work, k: int, width: int, capacity: int, dtype: np.dtype, job: J
     basis = sum(work.lengths) * dtype.itemsize * 0.7 * min(capacity, n_steps * width)
     # From main memory, narrow blocks wait for the basis.
     sweep = basis * max(width, 7 * (basis > 20e6)) * (0.03 if dtype.kind == "c" else 0.011)
-    products = work.product_cost(width // 2 if dtype == np.float32 else width)
+    products = work.product_cost(width if dtype == work.dtype else width // 2)
     parallel = products + sweep + 3 * width * sum(work.lengths)
     speedup = min(job.threads_for(parallel), 1 + parallel / 2e6)
     step_cost = parallel / speedup + _PYTHON_PER_STEP * len(work.lengths)

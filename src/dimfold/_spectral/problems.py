@@ -46,14 +46,14 @@ class Problem(abc.ABC):
 
     def __init__(self, operator: Operator, goal: Goal, norm: float = 0.0) -> None:
         self.operator, self.goal, self.norm = operator, goal, norm
-        self._plans: dict[tuple[int, type | None], Plan] = {}
+        self._plans: dict[tuple[int, np.dtype | None], Plan] = {}
 
     @property
     def is_slow(self) -> bool:
         """The smallest singular values are crowded together in A'A."""
         return self.goal.which == "smallest" and isinstance(self, Gram | Singular)
 
-    def plan(self, dtype: type | None = None) -> Plan:
+    def plan(self, dtype: np.dtype | None = None) -> Plan:
         goal = self.goal
         if (goal.k, dtype) not in self._plans:
             self._plans[goal.k, dtype] = choose_plan(self.work, goal.k, self.is_slow, goal.job, goal.work, dtype)

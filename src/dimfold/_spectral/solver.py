@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dimfold._matrix.blocks import single_dtype
 from dimfold._matrix.seam import InMemory
 from dimfold._operators.matrix import MatrixOperator
 from dimfold._spectral.basis import orthonormalised
@@ -90,8 +91,7 @@ def solve_iteratively(
     plan = problem.plan()
     attempts = [(plan, margin) for margin in _MARGINS]
     if guess is None and problem.suits_single_precision() and plan.cost > _LEAST_COST_FOR_SINGLE:
-        single = np.complex64 if plan.dtype.kind == "c" else np.float32
-        attempts.insert(0, (problem.plan(single), _SINGLE_PRECISION_MARGIN))
+        attempts.insert(0, (problem.plan(single_dtype(plan.dtype)), _SINGLE_PRECISION_MARGIN))
     for plan, margin in attempts:
         try:
             solution = _run(problem, plan, margin, guess, lambda cost: cost > budget and has_alternative())

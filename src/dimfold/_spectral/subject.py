@@ -66,7 +66,8 @@ class Subject:
         standardisation = Standardisation.of(moments, n_rows, center, scale)
         typical_count = _typical_count(standardisation.column_norms, moments.n_nonzero)
         by_columns = columns = None
-        if n_rows < matrix.shape[1] and (center is None or standardisation.removes_mean):
+        may_copy = min_columns > 3 or not matrix.is_sparse  # a copy takes as long as the passes for a few vectors
+        if may_copy and n_rows < matrix.shape[1] and (center is None or standardisation.removes_mean):
             by_columns = transposed(standardisation.stored(matrix), standardisation.weights)
         if by_columns is not None and matrix.dtype.kind == "f":
             length = safe_norm(moments.n_nonzero) / math.sqrt(matrix.shape[1]) if matrix.is_sparse else n_rows

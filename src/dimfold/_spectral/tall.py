@@ -9,7 +9,7 @@ from dimfold._kernels import simd
 from dimfold._kernels.jit import kernel
 from dimfold._kernels.job import Job
 from dimfold._kernels.threads import run_parallel
-from dimfold._operators.products import as_reals
+from dimfold._matrix.blocks import as_reals
 
 
 def over_runs(job: Job, shape: tuple[int, ...], function: Callable[[slice], Any]) -> Any:
