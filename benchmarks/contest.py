@@ -11,6 +11,8 @@ from benchmarks.workloads import Unavailable
 
 # A peer may miss our accuracy by this factor and still count as right: tolerances mean different things to each.
 PEER_LENIENCY = 1000
+# All runs of a brief call could fall within one busy moment of a shared machine, so it takes turns with its rival.
+BRIEF_SECONDS, TURNS = 0.02, 20
 
 HEADER = "| Case | dimfold | Peers | Result | Floor | Goal | Verdict |\n|---|---|---|---|---|---|---|"
 
@@ -37,7 +39,11 @@ def rival(case: Case, peers: dict[str, Measurement]) -> str | None:
     return min(right or judged, key=lambda name: peers[name].seconds, default=None)
 
 
-def contest(case: Case, with_r: bool = False, n_runs: int = RUNS) -> Record:
+def faster(first: Measurement, again: Measurement) -> Measurement:
+    return first._replace(seconds=min(first.seconds, again.seconds))
+
+
+def contest(case: Case, with_r: bool = False, n_runs: int = RUNS, n_turns: int = TURNS) -> Record:
     record: Record = {"name": case.name, "title": case.title, "ours": None, "peers": {}, "notes": []}
     try:
         data = case.load()
@@ -59,6 +65,10 @@ def contest(case: Case, with_r: bool = False, n_runs: int = RUNS) -> Record:
             record["notes"].append(f"{name}: raises {type(error).__name__}")
 
     against = rival(case, peers)
+    if against and max(ours.seconds, peers[against].seconds) < BRIEF_SECONDS:
+        for _ in range(n_turns):
+            ours = faster(ours, measure_ours(case, data, n_runs))
+            peers[against] = faster(peers[against], measure_peer(case, case.peers[against], data, math.inf, n_runs - 1))
     rows: list[dict[str, Any]] = []
     for target in case.targets:
         row = {"unit": target.unit, "floor": target.floor, "goal": target.goal, "verdict": "no peer"}

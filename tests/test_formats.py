@@ -222,7 +222,9 @@ def test_what_is_no_matrix_is_refused(tmp_path):
 )
 def test_matrix_market_lines_that_scipy_would_cut_short(tmp_path, field, line, n_before):
     body = "1 1 1\n" * n_before + f"{line}\n" + "1 2 1\n" * 2
-    (path := tmp_path / "a.mtx").write_text(f"%%MatrixMarket matrix coordinate {field} general\n2 2 {n_before + 3}\n{body}")
+    (path := tmp_path / "a.mtx").write_text(
+        f"%%MatrixMarket matrix coordinate {field} general\n2 2 {n_before + 3}\n{body}"
+    )
     with pytest.raises(ValueError, match=f"line {n_before + 3},"):
         dense(path)
 

@@ -181,7 +181,7 @@ def test_after_warmup_the_usual_fits_need_no_other_kernel():
     del dimfold._warmup._INPUT_TYPES[1:]  # float64 with 32-bit indices; each other pair would take as long again
     dimfold.warmup()
     ready = loaded_kernels()
-    for X in (matrix(5_000, 100), matrix(3_000, 1_000), matrix(800, 20_000)):
+    for X in (matrix(5_000, 100), matrix(3_000, 1_000), matrix(800, 20_000), matrix(900, 700).toarray()):
         for k in (3, 20):
             for model in (dimfold.PCA(k), dimfold.TruncatedSVD(k), dimfold.RandomProjection(10 * k)):
                 model.fit(X).transform(X)

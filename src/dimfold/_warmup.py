@@ -18,6 +18,7 @@ from dimfold._matrix.inputs import as_matrix
 from dimfold._operators.matrix import MatrixOperator
 from dimfold._operators.rank_one import combine_rows, subtract_outer
 from dimfold._projection.distortion import distortion
+from dimfold._spectral.filters import Chebyshev
 from dimfold._spectral.functions import eigh, svd
 
 _INPUT_TYPES: list[tuple[Any, Any]] = list(itertools.product((np.float64, np.float32), (np.int32, np.int64)))
@@ -52,10 +53,13 @@ def _rehearse_products(X: Any) -> None:
     """A solver picks its block width and precision by the size of the job, so small fits meet only some of them."""
     with Job() as job:
         operator = MatrixOperator(as_matrix(X, job), single=True)
+        dense = MatrixOperator(as_matrix(X.toarray(), job), single=X.dtype == np.float32)
         for width, dtype in itertools.product((4, 8, 16), (np.float32, np.float64)):
             V = np.ones((X.shape[1], width), dtype)
             operator.adjoint(operator.apply(V))
             operator.gram(V)
+            dense.gram(V)
+            Chebyshev(0.0, 1.0, 3).apply(np.copy, job, V)
             for factors in (None, np.ones(len(V))):
                 subtract_outer(job, V, factors, combine_rows(job, factors, V))
 

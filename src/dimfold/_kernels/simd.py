@@ -20,6 +20,7 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.core.registry import cpu_target
+from numba.core.types.containers import UniTuple
 from numba.core.types.misc import unliteral
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
@@ -299,7 +300,9 @@ def multiply_add(a: Any, b: Any, c: Any) -> Any:
 @_operation
 def is_complex(array: Any) -> Any:
     """As a constant."""
-    return types.boolean, lambda context, *_: context.get_constant(types.boolean, isinstance(array.dtype, types.Complex))
+    return types.boolean, lambda context, *_: context.get_constant(
+        types.boolean, isinstance(array.dtype, types.Complex)
+    )
 
 
 @_operation
@@ -309,9 +312,9 @@ def parts(number: Any) -> Any:
 
     def emit(context: Any, builder: Any, x: Any) -> Any:
         pair = [x, x] if part is number else [builder.extract_value(x, i) for i in (0, 1)]
-        return context.make_tuple(builder, types.UniTuple(part, 2), pair)
+        return context.make_tuple(builder, UniTuple(part, 2), pair)
 
-    return types.UniTuple(part, 2), emit
+    return UniTuple(part, 2), emit
 
 
 @_operation

@@ -62,7 +62,7 @@ def single_dtype(dtype: np.dtype) -> np.dtype:
 
 def as_reals(array: np.ndarray) -> np.ndarray:
     """Complex numbers as pairs along the last axis, which is contiguous."""
-    return array.view(array.real.dtype) if array.dtype.kind == "c" else array
+    return array.view(array.dtype.char.lower()) if array.dtype.kind == "c" else array
 
 
 def count_entries(block: Block) -> int:

@@ -105,7 +105,9 @@ def _real_moments(matrix: Matrix, part: str) -> Moments:
 
     def measure(frame: np.ndarray | None) -> np.ndarray:
         start = partial(simd.aligned_zeros, (n_columns, 4))
-        return matrix.reduce(partial(_add_block, frame, part), start, cost=0.6 if matrix.is_sparse else 0.2, memory=64 * n_columns).T
+        return matrix.reduce(
+            partial(_add_block, frame, part), start, cost=0.6 if matrix.is_sparse else 0.2, memory=64 * n_columns
+        ).T
 
     sums = measure(None)
     moments = Moments(np.empty(n_columns), np.empty(n_columns), np.empty(n_columns, np.int64))

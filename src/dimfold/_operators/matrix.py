@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from dimfold._kernels import simd
-from dimfold._matrix.blocks import single_dtype
+from dimfold._matrix.blocks import Block, single_dtype
 from dimfold._matrix.seam import LocalMatrix, Matrix
 from dimfold._operators import products
 from dimfold._operators.base import Operator
@@ -110,16 +110,16 @@ class MatrixOperator(Operator):
     def _padded_width(self, width: int) -> int:
         return products.padded_width(width, self.dtype) if self.matrix.is_sparse else width
 
-    def _is_quick(self, block: np.ndarray) -> bool:
-        """Whether to multiply by the small block directly. If so, that is counted as a pass."""
-        is_quick = self._small_block is not None and block.shape[1] <= 4
-        self.matrix.n_passes += is_quick
-        return is_quick
+    def _quick_rows(self, vectors: np.ndarray) -> Block | None:
+        """All rows, counted as a pass, if their product with these is too brief to go through the seam."""
+        rows = self._small_block if vectors.shape[1] <= 4 else None
+        self.matrix.n_passes += rows is not None
+        return rows
 
     def _sum_over_rows(self, function: Any, n_rows: int, like: np.ndarray, cost: float, sides: Any = ()) -> np.ndarray:
         shape = (n_rows, self._padded_width(like.shape[1]))
-        if self._is_quick(like):
-            function(total := np.zeros(shape, like.dtype), self._small_block, 0, *sides)
+        if (rows := self._quick_rows(like)) is not None:
+            function(total := np.zeros(shape, like.dtype), rows, 0, *sides)
             return total[:, : like.shape[1]]
         n_bytes = shape[0] * shape[1] * like.itemsize * (1 if self.matrix.is_sparse else 2)
         dtype, max_entries = like.dtype, _dense_entries(self.matrix, like.shape[1])
@@ -134,9 +134,10 @@ class MatrixOperator(Operator):
     def apply(self, V: np.ndarray) -> np.ndarray:
         V = self._working(V)
         bias = np.zeros(V.shape[1], V.dtype)
-        if not self._is_quick(V):
+        if (rows := self._quick_rows(V)) is None:
             return np.asarray(multiply(self.matrix, V, bias))
-        products.multiply(V, bias, None, None, out := np.empty((self.shape[0], len(bias)), V.dtype), self._small_block, 0)
+        out = np.empty((self.shape[0], len(bias)), V.dtype)
+        products.multiply(V, bias, None, None, out, rows, 0)
         return out
 
     def adjoint(self, U: np.ndarray) -> np.ndarray:
@@ -144,13 +145,14 @@ class MatrixOperator(Operator):
         return self._sum_over_rows(products.add_adjoint, self.shape[1], U, entry_cost(self.matrix, U.shape[1]), (U,))
 
     def gram(self, V: np.ndarray) -> np.ndarray:
-        return self.gram_with_bias(V, np.zeros(V.shape[1]))[0]
+        return self.gram_with_bias(V, None)[0]
 
-    def gram_with_bias(self, V: np.ndarray, bias: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def gram_with_bias(self, V: np.ndarray, bias: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
         V = self._working(V)
         (n, width), padded_width = V.shape, self._padded_width(V.shape[1])
         padded_bias = np.zeros(padded_width, V.dtype)
-        padded_bias[:width] = bias
+        if bias is not None:
+            padded_bias[:width] = bias
         function = partial(products.add_gram, V if padded_width == width else _padded(V, padded_width), padded_bias)
         W = self._sum_over_rows(function, n + 1, V, 2 * entry_cost(self.matrix, width))
         return W[:n], W[n]

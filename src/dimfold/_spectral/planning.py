@@ -17,8 +17,8 @@ from dimfold._spectral.basis import basis_bytes
 _PYTHON_PER_STEP, PYTHON_PER_PRODUCT = 35_000, 12_000
 
 
-def eigh_cost(size: int) -> float:
-    return 0.08 * size**3 + 65 * size**2 + 80_000
+def eigh_cost(size: int, dtype: np.dtype) -> float:
+    return (0.08 * size**3 + 65 * size**2) * (2.5 if dtype.kind == "c" else 1) + 80_000
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ def _plan(work: Work, k: int, width: int, capacity: int, dtype: np.dtype, job: J
     parallel = products + sweep + 3 * width * sum(work.lengths)
     speedup = min(job.threads_for(parallel), 1 + parallel / 2e6)
     step_cost = parallel / speedup + _PYTHON_PER_STEP * len(work.lengths)
-    cost = n_steps * step_cost + 4 * eigh_cost(int(min(capacity, n_steps * width)))
+    cost = n_steps * step_cost + 4 * eigh_cost(int(min(capacity, n_steps * width)), dtype)
     return Plan(width, widest, capacity, dtype, n_bytes, step_cost, products / speedup, cost)
 
 

@@ -151,7 +151,7 @@ def iterate(
         if is_biased := hints is not None:
             block, hints = _blend(block, hints, goal.rng), None
         factorisation.begin(block)
-        next_look, last_look = n_steps + _steps_to_first_look(plan, goal.k - factorisation.n_locked, width), (0, 0.0)
+        next_look, last_look = n_steps + _steps_to_first_look(factorisation, plan, goal.k), (0, 0.0)
         while True:
             factorisation.step()
             n_steps, spent = n_steps + 1, spent + plan.step_cost
@@ -159,7 +159,7 @@ def iterate(
             if not (is_exact or factorisation.is_full or (has_enough and n_steps >= next_look)):
                 continue
             look = _look(factorisation, goal, allowed, width)
-            spent += eigh_cost(factorisation.size)
+            spent += eigh_cost(factorisation.size, plan.dtype)
             if is_exact or look.shortfall <= 1:
                 break
             if gives_up(spent) or (factorisation.is_full and goal.n_restarts >= goal.max_restarts):
@@ -167,7 +167,7 @@ def iterate(
             if not is_biased and (polynomial := _helpful_polynomial(factorisation, goal, plan, look.ritz, n_steps)):
                 factorisation.start_again(polynomial, random_block(goal.rng, (basis.length, width), basis.dtype))
                 plan = replace(plan, step_cost=plan.step_cost + (polynomial.degree - 1) * plan.product_cost)
-                next_look, last_look = n_steps + _steps_to_first_look(plan, goal.k, width), (0, 0.0)
+                next_look, last_look = n_steps + _steps_to_first_look(factorisation, plan, goal.k), (0, 0.0)
                 continue
             next_look = n_steps + _steps_to_next_look(plan, factorisation.size, n_steps, look.shortfall, last_look)
             last_look = (n_steps, look.shortfall)
@@ -224,16 +224,18 @@ def _kept(look: _Look, goal: Goal, room: int, width: int) -> Any:
     return np.unique(np.r_[:n_wanted, rest[:half], rest[::-1][: count - n_wanted - half]].astype(int))
 
 
-def _steps_to_first_look(plan: Plan, n_wanted: int, width: int) -> int:
-    """Only an easy spectrum converges in fewer steps, so an early look must be cheap against a step."""
-    return int(
-        min(n_wanted / width * 1.7 + 6, n_wanted / width + 2 + 4 * eigh_cost(n_wanted + 2 * width) / plan.step_cost)
-    )
+def _steps_to_first_look(factorisation: Factorisation, plan: Plan, k: int) -> int:
+    """Only an easy spectrum converges in fewer steps, so an early look must be cheap against the steps it may save."""
+    n_wanted, width = k - factorisation.n_locked, factorisation.n_pending
+    blocks, cheapest = n_wanted / width, eigh_cost(n_wanted + 2 * width, plan.dtype)
+    steps = int(min(1.7 * blocks + 6, blocks + 2 + 4 * cheapest / plan.step_cost))
+    to_fill = (factorisation.capacity - factorisation.n_locked) // width - 1
+    return steps if (to_fill - steps) * plan.step_cost > eigh_cost(steps * width, plan.dtype) else to_fill
 
 
 def _steps_to_next_look(plan: Plan, size: int, n_steps: int, shortfall: float, last_look: tuple[int, float]) -> int:
     """Balance the cost of looking against that of steps past the end, and look sooner if the end is in sight."""
-    steps = math.sqrt(4 * n_steps * eigh_cost(size) / plan.step_cost)
+    steps = math.sqrt(4 * n_steps * eigh_cost(size, plan.dtype) / plan.step_cost)
     last_steps, last_shortfall = last_look
     if shortfall < last_shortfall:
         predicted = math.log(shortfall) / math.log(last_shortfall / shortfall) * (n_steps - last_steps)

@@ -113,7 +113,7 @@ def _by_bidiagonalisation(gram: Gram, method: str, right: np.ndarray, is_complet
 
     whole_cost = (0.2 * n_rows + 0.5 * n) * n**2 + gram.dense_cost()
     if not (singular.is_slow and whole_cost < 50 * singular.plan().cost and whole_fits()):
-        pairs, finished, _ = solve_iteratively(singular, pairs, whole_cost, whole_fits)
+        pairs, finished, _ = solve_iteratively(singular, pairs, lambda spent: spent > whole_cost and whole_fits())
         if finished or goal.n_restarts >= goal.max_restarts:
             return Solution(pairs, finished and singular.accepts(pairs))
     with job.holding(singular.verify_memory(n), purpose):

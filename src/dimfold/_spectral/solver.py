@@ -1,6 +1,5 @@
 """From a problem to verified pairs: by restarted Lanczos, or from the dense matrix where that is cheaper."""
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -82,19 +81,16 @@ def _polished(problem: Problem, pairs: Pairs) -> Pairs:
 
 
 def solve_iteratively(
-    problem: Problem, guess: Pairs | None = None, budget: float = math.inf, has_alternative: Callable[[], bool] = bool
+    problem: Problem, guess: Pairs | None = None, gives_up: Callable[[float], bool] = lambda spent: False
 ) -> Solution:
-    """Iterate, verify, and iterate again on the pairs that fail.
-
-    Past a cost of ``budget`` it gives up, if it ``has_alternative``.
-    """
+    """Iterate, verify, and iterate again on the pairs that fail, until it ``gives_up`` at the cost of an attempt."""
     plan = problem.plan()
     attempts = [(plan, margin) for margin in _MARGINS]
     if guess is None and problem.suits_single_precision() and plan.cost > _LEAST_COST_FOR_SINGLE:
         attempts.insert(0, (problem.plan(single_dtype(plan.dtype)), _SINGLE_PRECISION_MARGIN))
     for plan, margin in attempts:
         try:
-            solution = _run(problem, plan, margin, guess, lambda cost: cost > budget and has_alternative())
+            solution = _run(problem, plan, margin, guess, gives_up)
         except _TooWideForSingle:
             continue
         if solution.finished and plan.is_single:
@@ -122,7 +118,7 @@ class _Formed(Hermitian):
 
 
 def _eigh_cost(problem: Hermitian) -> float:
-    return eigh_cost(problem.operator.shape[1]) * (3 if problem.operator.dtype.kind == "c" else 1)
+    return eigh_cost(problem.operator.shape[1], problem.operator.dtype)
 
 
 def _eigh_memory(problem: Hermitian) -> int:
@@ -140,10 +136,10 @@ def solve_formed(problem: Hermitian, matrix: np.ndarray) -> Pairs:
     goal, job = problem.goal, problem.goal.job
     purpose = f"Decomposing a dense {len(matrix):,} x {len(matrix):,} matrix"
     if goal.enough is None and len(matrix) > 150:
-        formed, eigh_fits = _Formed(matrix, problem), job.fits(_eigh_memory(problem))
+        formed, eigh, eigh_fits = _Formed(matrix, problem), _eigh_cost(problem), job.fits(_eigh_memory(problem))
         with job.holding(matrix.nbytes, purpose):
-            if formed.plan().cost < _eigh_cost(problem) / 2 or not eigh_fits:
-                pairs, finished, _ = solve_iteratively(formed, None, _eigh_cost(problem), lambda: eigh_fits)
+            if formed.plan().cost < eigh / 2 or not eigh_fits:
+                pairs, finished, _ = solve_iteratively(formed, None, lambda spent: eigh_fits and spent > eigh)
                 if finished and formed.accepts(pairs):
                     return pairs
     job.require(_eigh_memory(problem), purpose)
@@ -165,6 +161,18 @@ def _solve_densely(problem: Hermitian) -> Solution:
     return Solution(problem.verify_formed(solve_formed(problem, problem.dense())), finished=True, is_dense=True)
 
 
+def _dense_route_cost(problem: Hermitian, spent: float = 0) -> float:
+    """Of forming the matrix and then LAPACK or Lanczos, which needs at least the steps that have cost ``spent``."""
+    goal, n, plan = problem.goal, problem.operator.shape[1], problem.plan()
+    forming, decomposing = problem.dense_cost(), _eigh_cost(problem)
+    if not problem.is_slow and goal.enough is None:
+        product = 0.04 * n * n
+        guess = product * (2.5 * goal.k + 150) + 4 * eigh_cost(2 * goal.k + 60, problem.operator.dtype) + 3e6
+        same_steps = spent * (1 + (product * plan.width - plan.product_cost) / plan.step_cost)
+        decomposing = min(decomposing, max(guess, same_steps))
+    return forming / goal.job.threads_for(forming) + decomposing
+
+
 def solve(problem: Hermitian, method: str = "auto", guess: Pairs | None = None) -> Solution:
     """By ``"lanczos"``, by ``"dense"``, or by whichever looks cheaper.
 
@@ -173,23 +181,22 @@ def solve(problem: Hermitian, method: str = "auto", guess: Pairs | None = None) 
     """
     goal, job = problem.goal, problem.goal.job
     job.use_blas()
-    budget = math.inf
     if method == "auto":
-        n, forming = problem.operator.shape[1], problem.dense_cost()
-        decomposing = _eigh_cost(problem)
-        if not problem.is_slow and goal.enough is None:
-            decomposing = min(decomposing, n * n * (2.5 * goal.k + 150) * 0.04 + 4 * eigh_cost(2 * goal.k + 60) + 3e6)
-        budget = forming / job.threads_for(forming) + decomposing
         plan = problem.plan()
         fits = job.fits(plan.n_bytes + problem.work.product_memory(plan.widest))
-        if (not fits or budget < plan.cost * (8 if problem.is_slow else 1)) and _dense_fits(problem):
+        is_cheaper = _dense_route_cost(problem) < plan.cost * (8 if problem.is_slow else 1)
+        if (is_cheaper or not fits) and _dense_fits(problem):
             method = "dense"
     if method == "dense":
         solution = _solve_densely(problem)
         if problem.accepts(solution.pairs) or not problem.can_improve(solution.pairs):
             return solution
         return solve_iteratively(problem, solution.pairs)
-    solution = solve_iteratively(problem, guess, 1.5 * budget, lambda: _dense_fits(problem))
+
+    def gives_up(spent: float) -> bool:
+        return method == "auto" and spent > 1.5 * _dense_route_cost(problem, spent) and _dense_fits(problem)
+
+    solution = solve_iteratively(problem, guess, gives_up)
     if not solution.finished and goal.n_restarts < goal.max_restarts:
         return solve(problem, "dense")
     return solution

@@ -8,8 +8,6 @@ with complex numbers as pairs, and ``i`` is then the imaginary unit; for real nu
 import math
 from typing import Any
 
-import numpy as np
-
 from dimfold._kernels import quads, simd
 from dimfold._kernels.jit import kernel
 

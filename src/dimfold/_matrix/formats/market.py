@@ -113,7 +113,9 @@ def open_market(file: File, transposed: bool = False, columns: np.ndarray | None
         raise file.error("it is declared both an array and a pattern, so it has no entries to read")
     if not n_rows * n_columns:
         raise file.error(f"it is empty, with {n_rows} rows and {n_columns} columns")
-    fields: tuple[type, ...] = (int if field.endswith("integer") else float,) * {"pattern": 0, "complex": 2}.get(field, 1)
+    fields: tuple[type, ...] = (int if field.endswith("integer") else float,) * {"pattern": 0, "complex": 2}.get(
+        field, 1
+    )
     value_bytes = 8 * max(1, len(fields))
     if layout == "array":
         peak = 2 * n_rows * n_columns * value_bytes

@@ -51,7 +51,7 @@ def _advance(table: Any, state: Any, text: Any, at: int, end: int) -> Any:
 
 @kernel
 def _count_lines(text: Any, cuts: Any, longest: int, table: Any) -> int:
-    """Four runs of whole lines advance together, since each byte must wait for the last. One that ends repeats "\\n"."""
+    """Four runs of whole lines advance together, since each byte waits for the last. One that ends repeats "\\n"."""
     a = b = c = d = np.uint8(_LINE_START)
     count = 0
     for step in range(longest):
