@@ -1,3 +1,5 @@
+from unittest import mock
+
 import numpy as np
 import pytest
 import scipy.sparse
@@ -5,6 +7,7 @@ from scipy.sparse.linalg import LinearOperator
 from spectral_checks import ROUTES, assert_eigenpairs, laplacian
 
 import dimfold
+from dimfold._spectral.restarts import Outcome, iterate
 
 routes = pytest.mark.parametrize("route", ROUTES.values(), ids=ROUTES)
 ends = pytest.mark.parametrize("which", ["largest", "smallest", "magnitude"])
@@ -49,6 +52,24 @@ def test_an_operator_of_any_size(factor):
     d = np.linspace(-1, 2, 500) * factor
     A = LinearOperator((500, 500), matvec=lambda x: d * x, dtype=float)
     assert_eigenpairs(np.diag(d), dimfold.eigh(A, 3, which="smallest"), "smallest")
+
+
+@ends
+@pytest.mark.parametrize("phase", [1, 1j])
+def test_rounding_errors_of_single_precision_are_cured_without_a_second_run(which, phase):
+    def rounded_badly(*arguments):
+        (vectors,), converged = iterate(*arguments)
+        return Outcome((vectors + 4e-6 * phase * rng.standard_normal(vectors.shape) / 40,), converged)
+
+    rng = np.random.default_rng(0)
+    values = np.r_[np.linspace(3, 2, 20), np.linspace(0.5, -0.5, 1560), np.linspace(-2.01, -3.01, 20)]
+    A = scipy.sparse.diags_array(values.astype(np.result_type(phase, float))).tocsr()
+    with (
+        mock.patch("dimfold._spectral.solver._LEAST_COST_FOR_SINGLE", 0),
+        mock.patch("dimfold._spectral.solver.iterate", side_effect=rounded_badly) as runs,
+    ):
+        assert_eigenpairs(A, dimfold.eigh(A, 18, which=which, max_iter=100), which, spectrum=values)
+    assert runs.call_count == 1
 
 
 def test_starts():

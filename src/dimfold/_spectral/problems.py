@@ -1,6 +1,7 @@
 """The three problems that the solver takes. Each knows its factorisation, its tolerance and its true residuals."""
 
 import abc
+import itertools
 import math
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,7 +18,7 @@ from dimfold._spectral.restarts import Goal
 EPS = float(np.finfo(np.float64).eps)
 # Each thread has a sum of its own for an adjoint product, and beyond this size they cost more than further passes.
 _LARGEST_SUMS = 150e6
-_TINY = float(np.finfo(np.float64).tiny)
+TINY = float(np.finfo(np.float64).tiny)
 
 
 @dataclass
@@ -69,7 +70,7 @@ class Problem(abc.ABC):
     def limits(self, values: np.ndarray) -> np.ndarray:
         """The largest true residuals that keep the promise."""
         self.norm = max(self.norm, float(np.abs(values).max()))
-        return self.goal.tol * np.abs(values) + (self.goal.floor * self.norm + _TINY)
+        return self.goal.tol * np.abs(values) + (self.goal.floor * self.norm + TINY)
 
     def reachable_limits(self, values: np.ndarray) -> np.ndarray:
         """What the iteration aims for."""
@@ -119,13 +120,22 @@ class Problem(abc.ABC):
 class Hermitian(Problem):
     """Eigenpairs of a Hermitian operator."""
 
+    n_precise_steps = 0
+    """A run in single precision makes this many first products in double."""
+
     def __init__(self, operator: Operator, goal: Goal, norm: float = 0.0) -> None:
         super().__init__(operator, goal, norm)
         self.product = self._counted(operator.apply)
         self.work = Work(operator.shape[1:], operator.dtype, operator.cost, operator.gram_memory)
 
     def factorisation(self, plan: Plan) -> Factorisation:
-        return Lanczos(self.product, self.operator.shape[1], plan.capacity, plan.dtype, self.goal.job, self.goal.rng)
+        goal, steps = self.goal, itertools.count()
+
+        def product(block: np.ndarray) -> np.ndarray:
+            is_precise = next(steps) < self.n_precise_steps
+            return self.product(block.astype(self.operator.dtype, copy=False) if is_precise else block)
+
+        return Lanczos(product, self.operator.shape[1], plan.capacity, plan.dtype, goal.job, goal.rng)
 
     def suits_single_precision(self) -> bool:
         goal = self.goal
@@ -173,7 +183,7 @@ class Gram(Hermitian):
 
     def limits(self, values: np.ndarray) -> np.ndarray:
         roots = np.sqrt(np.abs(values))
-        return roots * super().limits(roots) + _TINY
+        return roots * super().limits(roots) + TINY
 
     def reachable_limits(self, values: np.ndarray) -> np.ndarray:
         return self.limits(values) + 10 * EPS * np.abs(values).max()

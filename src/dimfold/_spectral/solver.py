@@ -10,10 +10,9 @@ import numpy as np
 from dimfold._matrix.blocks import single_dtype
 from dimfold._matrix.seam import InMemory
 from dimfold._operators.matrix import MatrixOperator
-from dimfold._spectral.basis import orthonormalised
 from dimfold._spectral.factorisations import lapack
 from dimfold._spectral.planning import Plan, eigh_cost
-from dimfold._spectral.problems import Hermitian, Pairs, Problem
+from dimfold._spectral.problems import TINY, Hermitian, Pairs, Problem
 from dimfold._spectral.restarts import iterate
 
 # The shares of the tolerance that successive attempts aim for. The rest is left for rounding.
@@ -62,21 +61,25 @@ def _run(
         return Solution(problem.verify(outcome.vectors), outcome.converged)
 
 
-def _polished(problem: Problem, pairs: Pairs) -> Pairs:
-    """Cure residuals that rounding to float32 left a little too large, by steps of steepest descent.
+def _polished(problem: Hermitian, pairs: Pairs, width: int) -> Pairs:
+    """Cure residuals that rounding to float32 left a little too large, in place and ``width`` vectors at a time.
 
-    That error is spread over the whole spectrum, so each step removes most of it.
+    Each vector moves along its residual, as far as makes that least. The error is spread over the whole spectrum, so
+    each step removes most of it.
     """
-    goal = problem.goal
     for _ in range(3):
         ratios = pairs.residuals / problem.limits(pairs.values)
-        n_vectors = goal.k + int((ratios > 0.7).sum())
-        n_bytes = 3 * n_vectors * sum(problem.operator.shape) * 8
-        if not 1 < ratios.max() < 10 or n_vectors > len(pairs.vectors[0]) or not goal.job.fits(n_bytes):
+        if not 1 < ratios.max() < 10:
             break
-        assert pairs.images is not None
-        wider = orthonormalised(np.hstack([pairs.vectors[0], pairs.images[:, ratios > 0.7]]), goal.job, goal.rng)
-        pairs = problem.verify((wider,)).take(np.arange(goal.k))
+        (V,), poor = pairs.vectors, np.flatnonzero(ratios > 0.7)
+        pairs.left = pairs.images = None  # verifying makes them again
+        for columns in np.split(poor, range(width, len(poor), width)):
+            vectors, values = V.take(columns, axis=1), pairs.values[columns]
+            residuals = problem.product(vectors) - vectors * values
+            slopes = problem.product(residuals) - residuals * values
+            steps = np.vecdot(slopes.T, residuals.T).real / np.vecdot(slopes.T, slopes.T).real.clip(TINY)
+            V[:, columns] = vectors - residuals * steps
+        pairs = problem.verify((V,))
     return pairs
 
 
@@ -94,7 +97,8 @@ def solve_iteratively(
         except _TooWideForSingle:
             continue
         if solution.finished and plan.is_single:
-            solution = solution._replace(pairs=_polished(problem, solution.pairs))
+            assert isinstance(problem, Hermitian)
+            solution = solution._replace(pairs=_polished(problem, solution.pairs, plan.widest))
         guess = solution.pairs
         if not solution.finished or problem.accepts(guess) or not problem.can_improve(guess):
             break

@@ -48,6 +48,8 @@ class Subject:
     used: np.ndarray | None = None
     """The columns that the operator has, if empty ones were dropped."""
     columns: Columns | None = None
+    has_large_mean: bool = False
+    """It is not centred, and its mean probably makes the first singular value stand far above the rest."""
 
     @classmethod
     def of_matrix(
@@ -79,6 +81,9 @@ class Subject:
             matrix, operator = by_columns, Adjoint(MatrixOperator(by_columns, single=single))
             operator = operator if center is None else Demeaned(operator)
         mean = standardisation.stored_mean * (1 if standardisation.weights is None else standardisation.weights)
-        norm = max(math.sqrt(n_rows) * safe_norm(mean), float(standardisation.column_norms.max()))
+        of_mean, of_column = math.sqrt(n_rows) * safe_norm(mean), float(standardisation.column_norms.max())
+        norm, has_large_mean = max(of_mean, of_column), center is None and of_mean > of_column / 2
         again = partial(Standardisation.of, moments, n_rows, center, scale, LARGEST_CENTRE_IN_SQUARES)
-        return cls(operator, standardisation.unit, norm, matrix, again, used if drops else None, columns)
+        return cls(
+            operator, standardisation.unit, norm, matrix, again, used if drops else None, columns, has_large_mean
+        )
