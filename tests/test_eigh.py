@@ -72,6 +72,13 @@ def test_rounding_errors_of_single_precision_are_cured_without_a_second_run(whic
     assert runs.call_count == 1
 
 
+def test_a_hundred_copies_of_the_wanted_value_do_not_stall_it():
+    block = scipy.sparse.random_array((50, 50), density=0.06, rng=0).sign()
+    A = scipy.sparse.block_diag([block + block.T] * 100, format="csr")
+    spectrum = np.repeat(np.linalg.eigvalsh((block + block.T).toarray())[::-1], 100)
+    assert_eigenpairs(A, dimfold.eigh(A, 2, which="smallest", max_iter=30), "smallest", spectrum=spectrum)
+
+
 def test_starts():
     A = scipy.sparse.random_array((500, 500), density=0.02, rng=0)
     A = (A + A.T).tocsr()

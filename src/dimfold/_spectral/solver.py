@@ -20,6 +20,7 @@ _MARGINS = (0.9, 0.3, 0.05)
 _SINGLE_PRECISION_MARGIN = 0.5
 _LEAST_COST_FOR_SINGLE = 3e6
 _WIDEST_SINGLE_RANGE = 3e3
+_RESTARTS_OF_A_STALL = 6
 
 
 class Solution(NamedTuple):
@@ -29,16 +30,20 @@ class Solution(NamedTuple):
     is_dense: bool = False
 
 
-class _TooWideForSingle(Exception):
-    """The wanted values span a range that float32 cannot resolve."""
+class _NeedsDouble(Exception):
+    """Float32 cannot resolve the wanted values."""
 
 
 def _allowed(problem: Problem, plan: Plan, margin: float, values: np.ndarray) -> np.ndarray:
-    k = problem.goal.k
+    goal, k = problem.goal, problem.goal.k
     if plan.is_single and len(values) >= 2 * k:  # fewer Ritz values say little of the k-th
-        sizes = np.abs(values[problem.goal.order(values)])
-        if sizes.max() > _WIDEST_SINGLE_RANGE * sizes[:k].min():
-            raise _TooWideForSingle
+        best = values[goal.order(values)]
+        if np.abs(best).max() > _WIDEST_SINGLE_RANGE * np.abs(best[:k]).min():
+            raise _NeedsDouble
+        # Rounding keeps bringing in further copies of a repeated value, and mixes them with those that had converged.
+        is_copy = np.abs(best - best[k - 1]) <= 1e-6 * abs(best[k - 1])
+        if goal.n_restarts >= _RESTARTS_OF_A_STALL and is_copy[k] and is_copy.sum() > plan.width:
+            raise _NeedsDouble
     return margin * problem.reachable_limits(values)
 
 
@@ -94,7 +99,7 @@ def solve_iteratively(
     for plan, margin in attempts:
         try:
             solution = _run(problem, plan, margin, guess, gives_up)
-        except _TooWideForSingle:
+        except _NeedsDouble:
             continue
         if solution.finished and plan.is_single:
             assert isinstance(problem, Hermitian)
