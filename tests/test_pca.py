@@ -340,6 +340,13 @@ def test_a_share_of_variance_beside_a_huge_mean(B, solver):
     assert dimfold.PCA(0.9, solver=solver).fit(np.ones((100, 40))).n_components_ == 1
 
 
+def test_a_column_of_subnormal_numbers_is_named(B):
+    B[:, 7] *= 1e-310
+    for call in (dimfold.covariance, dimfold.PCA(2, scale=True).fit):
+        with pytest.raises(ValueError, match="Column 7 has a standard deviation"):
+            call(B)
+
+
 def test_a_huge_mean_beside_a_moderate_one():
     X = np.random.default_rng(0).standard_normal((1000, 3)) + np.array([1.7e12, 25, 0])
     assert_allclose(dimfold.PCA().fit(X).singular_values_, reference_pca(X - X[0], 3)[0], rtol=1e-7)

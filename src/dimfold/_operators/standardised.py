@@ -19,6 +19,7 @@ from dimfold._operators.matrix import MatrixOperator
 LARGEST_IMPLICIT_CENTRE = 1e3
 # In A'A the loss is squared. A product in float32 has about as few digits to spare.
 LARGEST_CENTRE_IN_SQUARES = 30.0
+_LEAST_DIVISOR = 1e-307
 
 
 def safe_norm(values: np.ndarray) -> float:
@@ -47,7 +48,13 @@ def unit_for(norm: float) -> float:
 
 def standard_deviations(moments: Moments, n_rows: int) -> np.ndarray:
     """With divisor M - 1, and 1 for a constant column: what ``scale=True`` divides by."""
-    return np.where(moments.spread > 0, moments.spread / math.sqrt(max(1, n_rows - 1)), 1.0)
+    deviations = np.where(moments.spread > 0, moments.spread / math.sqrt(max(1, n_rows - 1)), 1.0)
+    if deviations[column := deviations.argmin()] <= _LEAST_DIVISOR:
+        raise ValueError(
+            f"Column {column} has a standard deviation of {deviations[column]:.1e}, which is too small to divide by. "
+            "Multiply it by a large constant first."
+        )
+    return deviations
 
 
 def column_vector(name: str, value: Any, n_columns: int, allow_complex: bool = False) -> np.ndarray:
@@ -76,7 +83,7 @@ def resolve_center_and_scale(
 
     center = resolve("center", center, lambda moments: moments.mean)
     scale = resolve("scale", scale, lambda moments: standard_deviations(moments, shape[0]))
-    if scale is not None and not (is_usable := scale > 1e-307).all():
+    if scale is not None and not (is_usable := scale > _LEAST_DIVISOR).all():
         column = is_usable.argmin()
         raise ValueError(f"scale must be positive, but it is {scale[column]} for column {column}. Use 1 to leave it.")
     return center, scale
