@@ -20,6 +20,7 @@ from dimfold._matrix.blocks import (
     split_rows,
 )
 from dimfold._matrix.sorting import sorted_rows
+from dimfold._matrix.transposing import transposed_rows
 
 _NAN_ADVICE = (
     "If it marks an unknown value, use dimfold.IncompletePCA, which fits the observed entries only; "
@@ -38,7 +39,7 @@ def checked_block(
         array = dense_numbers(X, name, allow_complex)
         _check_dense_values(array, job, name, first_row)
         return array
-    block = sparse_rows(X, name, allow_complex)
+    block = sparse_rows(X, name, allow_complex, job)
     if not _check_entries(block, job, name, first_row) and canonical and _has_duplicates(block, job):
         job.require(count_entries(block) * (8 + block.indices.itemsize), f"Adding up the duplicate entries of {name}")
         block = sorted_rows(block)
@@ -129,7 +130,7 @@ def check_structure(X: Any, name: str = "X") -> None:
         check_range(X.col, n_columns, "column", name)
 
 
-def sparse_rows(X: Any, name: str = "X", allow_complex: bool = False) -> SparseBlock:
+def sparse_rows(X: Any, name: str = "X", allow_complex: bool = False, job: Job | None = None) -> SparseBlock:
     """A SciPy matrix as CSR arrays with a sound ``indptr``. Column indices and values are still unchecked."""
     _check_shape_and_type(X, name, allow_complex)
     check_structure(X, name)
@@ -140,10 +141,12 @@ def sparse_rows(X: Any, name: str = "X", allow_complex: bool = False) -> SparseB
         if X.format in ("coo", "csc", "bsr") and X.dtype != wide_enough:
             X = copy.copy(X)
             X.data = X.data.astype(wide_enough)
-        X = X.tocsr()
+        X = X if X.format == "csc" else X.tocsr()
     data = X.data if usable else X.data.astype(wide_enough, copy=False)
     index_dtype = np.int32 if X.indptr.dtype == X.indices.dtype == np.int32 else np.int64
     indptr, indices = X.indptr.astype(index_dtype, copy=False), X.indices.astype(index_dtype, copy=False)
+    if X.format == "csc":
+        return transposed_rows(SparseBlock.of(indptr, indices, data, X.shape[0]), job or Job(n_threads=1))
     return SparseBlock.of(indptr, indices, data, X.shape[1])
 
 

@@ -10,6 +10,7 @@ import scipy.sparse
 
 from dimfold._matrix.blocks import DENSE_BLOCK_ENTRIES, Block, SparseBlock
 from dimfold._matrix.seam import InMemory, Matrix
+from dimfold._matrix.transposing import transposed_rows
 
 T = TypeVar("T")
 
@@ -92,7 +93,7 @@ def transposed(matrix: Matrix, weights: np.ndarray | None) -> Matrix | None:
     if not matrix.job.fits(4 * n_bytes):
         return None
     matrix.job.hold(n_bytes, "A transposed copy")
-    columns = block.tocsr().tocsc()
+    columns = transposed_rows(block, matrix.job)
     data = columns.data if weights is None else columns.data * np.repeat(weights, np.diff(columns.indptr))
     data = data.conj() if data.dtype.kind == "c" else data
     return InMemory(SparseBlock.of(columns.indptr, columns.indices, data, matrix.shape[0]), matrix.job)

@@ -21,6 +21,8 @@ class Operator(abc.ABC):
     job: Job
     shape: tuple[int, int]
     dtype: np.dtype
+    has_sums: bool = True
+    """One of ``apply`` and ``adjoint`` may keep a copy of its result for each thread."""
 
     @abc.abstractmethod
     def apply(self, V: np.ndarray) -> np.ndarray:
@@ -58,6 +60,7 @@ class Wrapper(Operator):
 
     def __init__(self, inner: Operator) -> None:
         self.inner, self.job, self.shape, self.dtype = inner, inner.job, inner.shape, inner.dtype
+        self.has_sums = inner.has_sums
 
     def cost(self, width: int) -> float:
         return self.inner.cost(width)

@@ -9,7 +9,7 @@ from dimfold._kernels import simd
 from dimfold._matrix.blocks import Block, single_dtype
 from dimfold._matrix.seam import LocalMatrix, Matrix
 from dimfold._operators import products
-from dimfold._operators.base import Operator
+from dimfold._operators.base import Adjoint, Operator
 
 # transform may copy components up to this size. Larger ones may be a map that processes share.
 _LARGEST_COPY = 2_000_000
@@ -159,3 +159,16 @@ class MatrixOperator(Operator):
 
     def gram_memory(self, width: int) -> int:
         return 3 * (self.shape[1] + 1) * self._padded_width(width) * self.dtype.itemsize
+
+
+class BothWays(Adjoint):
+    """``rows * weights``, given also by its ``columns``, so that each product fills its result a row at a time."""
+
+    def __init__(self, rows: Matrix, weights: np.ndarray | None, columns: MatrixOperator) -> None:
+        super().__init__(columns)
+        self._rows, self._weights, self.has_sums = rows, weights, False
+
+    def apply(self, V: np.ndarray) -> np.ndarray:
+        return np.asarray(
+            multiply(self._rows, V.astype(self.dtype, copy=False), np.zeros(V.shape[1], self.dtype), self._weights)
+        )

@@ -20,14 +20,14 @@ from dimfold._operators import dense_gram
 
 CACHE_BYTES = 600_000
 """Vectors beyond this size do not stay in a core's own cache."""
-_ROWS_AHEAD = 512  # in entries, as is the next
-_RUNS_AHEAD = 16
+# In entries. On a loaded server a line takes several hundred nanoseconds to arrive, and an entry about one to use.
+_ROWS_AHEAD, _RUNS_AHEAD = 1024, 224
 _SHORT_ROW = 20
 
 
 @kernel(inline=True)
 def _fetch_rows(indices: Any, data: Any, first: int, end: int) -> None:
-    for entry in range(first + _ROWS_AHEAD, end + _ROWS_AHEAD, 16):
+    for entry in range(max(first + _ROWS_AHEAD, end), end + _ROWS_AHEAD, 16):
         simd.prefetch(indices, entry)
         simd.prefetch(data, entry)
         simd.prefetch(data, entry + 8)
@@ -35,7 +35,7 @@ def _fetch_rows(indices: Any, data: Any, first: int, end: int) -> None:
 
 @kernel(inline=True)
 def _fetch_run(array: Any, indices: Any, entry: int, column: int, n_lanes: int) -> None:
-    at = np.intp(indices[np.uintp(min(entry, len(indices) - 1))]) * array.shape[1] + column
+    at = np.intp(indices[np.uintp(min(entry + _RUNS_AHEAD, len(indices) - 1))]) * array.shape[1] + column
     for lane in range(0, n_lanes, simd.per_cache_line(array)):
         simd.prefetch(array, at + lane)
 
@@ -57,13 +57,13 @@ def _joined(data: Any, total: Any, other: Any) -> Any:
 
 
 @kernel(inline=True)
-def _gather(row: Any, weights: Any, V: Any, column: int, n: Any, total: Any, like: Any, far: bool, fetch: Any) -> Any:
+def _gather(row: Any, weights: Any, V: Any, column: int, n: Any, total: Any, like: Any, far: bool) -> Any:
     """``total`` plus a row times columns of ``V``, from ``column`` on: ``n`` of them, or for None a whole vector."""
     indices, data, first, end = row
     other = total - total
     for entry in range(first, end):
         if far:
-            _fetch_run(fetch[0], indices, entry + fetch[1], column, len(like))
+            _fetch_run(V, indices, entry, column, len(like))
         index = np.uintp(indices[np.uintp(entry)])
         at = np.intp(index) * V.shape[1] + column
         value = data[np.uintp(entry)] if weights is None else data[np.uintp(entry)] * weights[index]
@@ -73,12 +73,12 @@ def _gather(row: Any, weights: Any, V: Any, column: int, n: Any, total: Any, lik
 
 
 @kernel(inline=True)
-def _scatter(row: Any, run: Any, W: Any, column: int, like: Any, far: bool, fetch: Any) -> None:
+def _scatter(row: Any, run: Any, W: Any, column: int, like: Any, far: bool) -> None:
     """Add a row's conjugate transpose times ``run`` to ``W``, from ``column`` on."""
     indices, data, first, end = row
     for entry in range(first, end):
         if far:
-            _fetch_run(fetch[0], indices, entry + fetch[1], column, len(like))
+            _fetch_run(W, indices, entry, column, len(like))
         at = np.intp(indices[np.uintp(entry)]) * W.shape[1] + column
         simd.store(W, at, simd.multiply_add(simd.conjugate(data[np.uintp(entry)]), run, simd.load(W, at, like)))
 
@@ -115,9 +115,7 @@ def _csr_multiply(
         _fetch_rows(*row)
         for column in range(0, width, len(like)):
             n = min(width - column, len(like))
-            run = _gather(
-                row, weights, V, column, n, simd.load_first(bias, column, n, like), like, far, (V, _RUNS_AHEAD)
-            )
+            run = _gather(row, weights, V, column, n, simd.load_first(bias, column, n, like), like, far)
             if n == len(like):
                 simd.store(out, i * width + column, run)
             else:
@@ -132,7 +130,7 @@ def _csr_add_adjoint(indptr: Any, indices: Any, data: Any, U: Any, W: Any, like:
         _fetch_rows(*row)
         for column in range(0, width, len(like)):
             run = simd.load_first(U, i * width + column, min(width - column, len(like)), like)
-            _scatter(row, run, W, column, like, far, (W, _RUNS_AHEAD))
+            _scatter(row, run, W, column, like, far)
 
 
 @kernel
@@ -152,9 +150,9 @@ def _csr_add_gram(indptr: Any, indices: Any, data: Any, V: Any, bias: Any, W: An
     for i in range(len(indptr) - 1):
         row = (indices, data, np.intp(indptr[i]), np.intp(indptr[i + 1]))
         for column in range(0, V.shape[1], len(like)):
-            run = _gather(row, None, V, column, None, simd.load(bias, column, like), like, far, (W, 0))
+            run = _gather(row, None, V, column, None, simd.load(bias, column, like), like, far)
             _fetch_rows(*row)
-            _scatter(row, run, W, column, like, far, (V, row[3] - row[2]))
+            _scatter(row, run, W, column, like, far)
             simd.store(W, sums + column, simd.load(W, sums + column, like) + run)
 
 
@@ -164,8 +162,7 @@ def _lanes_for(n_reals: int, most: int = 16) -> tuple[int, ...]:
 
 
 def _is_far(vectors: np.ndarray) -> bool:
-    """Fetching ahead pays for runs of a cache line or more; shorter ones are hit often enough."""
-    return vectors.nbytes > CACHE_BYTES and vectors.strides[0] >= 64
+    return vectors.nbytes > CACHE_BYTES
 
 
 @functools.cache

@@ -204,7 +204,7 @@ def svd(
                 subject = _composed(base, shift, center, scale, goal)
             else:
                 may_drop = which == "largest" and start is None
-                subject = Subject.of_matrix(matrix, moments, center, scale, k if may_drop else n_columns)
+                subject = Subject.of_matrix(matrix, moments, center, scale, k, may_drop)
         guess = None if start is None else _svd_start(start, subject.operator, goal)
         wants_left, wants_right = vectors in ("both", "left"), vectors in ("both", "right")
         found = find_triplets(subject, goal, method, wants_left=wants_left, wants_right=wants_right, start=guess)

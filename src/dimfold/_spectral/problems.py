@@ -105,7 +105,7 @@ class Problem(abc.ABC):
 
         def fits(width: int) -> bool:
             n_bytes = self.work.product_memory(width)
-            return (n_bytes <= most_bytes or width <= 8) and operator.job.fits(n_bytes)
+            return (n_bytes <= most_bytes or width <= 8 or not operator.has_sums) and operator.job.fits(n_bytes)
 
         fitting = [width for width in (n_columns, 64, 32, 16, 8, 4) if width <= n_columns and fits(width)]
         if (width := min(fitting or [2], key=cost)) >= n_columns:

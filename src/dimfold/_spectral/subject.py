@@ -4,15 +4,15 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from dimfold._matrix.prepared import transposed, without_empty_columns
 from dimfold._matrix.seam import Matrix
 from dimfold._matrix.statistics import Moments
-from dimfold._operators.base import Adjoint, Demeaned, Operator
-from dimfold._operators.matrix import MatrixOperator, suits_single_precision
+from dimfold._operators.base import Demeaned, Operator
+from dimfold._operators.matrix import BothWays, MatrixOperator, suits_single_precision
 from dimfold._operators.standardised import LARGEST_CENTRE_IN_SQUARES, Standardisation, safe_norm
 
 
@@ -53,7 +53,7 @@ class Subject:
 
     @classmethod
     def of_matrix(
-        cls, matrix: Matrix, moments: Moments, center: np.ndarray | None, scale: np.ndarray | None, k: int
+        cls, matrix: Matrix, moments: Moments, center: Any, scale: Any, k: int, may_drop: bool = True
     ) -> "Subject":
         """``(matrix - center) / scale``, for k vectors. If most columns are empty, and k are not, they are dropped."""
         n_rows, n_columns = matrix.shape
@@ -62,13 +62,13 @@ class Subject:
         used = moments.n_nonzero > 0
         if center is not None:
             used |= center != 0
-        if drops := matrix.is_sparse and k <= np.count_nonzero(used) <= len(used) // 2:
+        if drops := may_drop and matrix.is_sparse and k <= np.count_nonzero(used) <= len(used) // 2:
             matrix, moments = without_empty_columns(matrix, used), Moments(*(part[used] for part in moments))
             center, scale = (None if part is None else part[used] for part in (center, scale))
         standardisation = Standardisation.of(moments, n_rows, center, scale)
         typical_count = _typical_count(standardisation.column_norms, moments.n_nonzero)
         by_columns = columns = None
-        may_copy = k > 3 or not matrix.is_sparse  # a copy takes as long as the passes for a few vectors
+        may_copy = k > 3 or not may_drop or not matrix.is_sparse  # a copy takes as long as the passes for a few vectors
         if may_copy and n_rows < matrix.shape[1] and (center is None or standardisation.removes_mean):
             by_columns = transposed(standardisation.stored(matrix), standardisation.weights)
         if by_columns is not None and matrix.dtype.kind == "f":
@@ -78,7 +78,7 @@ class Subject:
             operator = standardisation.operator(matrix, suits_single_precision(matrix, typical_count))
         else:  # A A' then takes one pass, and no vector of the long side
             single = suits_single_precision(by_columns, max(typical_count, matrix.n_entries / n_rows))
-            matrix, operator = by_columns, Adjoint(MatrixOperator(by_columns, single=single))
+            operator = BothWays(matrix, standardisation.weights, MatrixOperator(by_columns, single=single))
             operator = operator if center is None else Demeaned(operator)
         mean = standardisation.stored_mean * (1 if standardisation.weights is None else standardisation.weights)
         of_mean, of_column = math.sqrt(n_rows) * safe_norm(mean), float(standardisation.column_norms.max())

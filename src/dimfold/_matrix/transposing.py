@@ -1,0 +1,62 @@
+"""Sparse rows turned into columns by a counting sort, on several threads."""
+
+from typing import Any
+
+import numpy as np
+
+from dimfold._kernels import simd
+from dimfold._kernels.jit import kernel
+from dimfold._kernels.job import Job
+from dimfold._kernels.threads import run_parallel
+from dimfold._matrix.blocks import SparseBlock, count_entries, split_rows
+
+_AHEAD = 96  # entries
+
+
+@kernel
+def _count(indices: np.ndarray, counts: np.ndarray) -> None:
+    for entry in range(len(indices)):
+        counts[np.uintp(indices[entry])] += 1
+
+
+@kernel
+def _accumulate(places: np.ndarray, new_indptr: np.ndarray) -> None:
+    """From each part's counts to where its first entry of each column goes."""
+    total = new_indptr[0] = 0
+    for column in range(places.shape[1]):
+        for part in range(len(places)):
+            places[part, column], total = total, total + places[part, column]
+        new_indptr[column + 1] = total
+
+
+@kernel
+def _place(indptr: Any, indices: Any, data: Any, first_row: int, places: Any, new_indices: Any, new_data: Any) -> None:
+    for row in range(len(indptr) - 1):
+        for entry in range(np.intp(indptr[row]), np.intp(indptr[row + 1])):
+            if entry + 2 * _AHEAD < indptr[-1]:
+                simd.prefetch(places, indices[np.uintp(entry + 2 * _AHEAD)])
+                coming = places[np.uintp(indices[np.uintp(entry + _AHEAD)])]
+                simd.prefetch(new_indices, coming)
+                simd.prefetch(new_data, coming)
+            column = np.uintp(indices[np.uintp(entry)])
+            place = np.uintp(places[column])
+            new_indices[place], new_data[place] = first_row + row, data[np.uintp(entry)]
+            places[column] += 1
+
+
+def transposed_rows(block: SparseBlock, job: Job) -> SparseBlock:
+    """A copy of the transpose, with sorted rows. Indices must be in range; duplicates stay."""
+    (n_rows, n_columns), n_entries = block.shape, count_entries(block)
+    dtype = block.indices.dtype if n_rows < 2**31 else np.int64
+    # Each part has a count for every column, and those should stay small beside the copy.
+    parts: list[Any] = split_rows(block, min(job.threads_for(2 * n_entries), n_entries // (4 * n_columns + 1)))
+    places = np.zeros((len(parts), n_columns), dtype)
+    indptr, indices, data = (
+        np.empty(n_columns + 1, dtype),
+        np.empty(n_entries, dtype),
+        np.empty(n_entries, block.data.dtype),
+    )
+    run_parallel(lambda part: _count(block.indices[parts[part][1].entries], places[part]), len(parts))
+    _accumulate(places, indptr)
+    run_parallel(lambda part: _place(*parts[part][1][:3], parts[part][0], places[part], indices, data), len(parts))
+    return SparseBlock.of(indptr, indices, data, n_rows)
