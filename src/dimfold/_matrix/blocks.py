@@ -10,6 +10,7 @@ from dimfold._kernels.jit import read_only
 
 # Functions may copy a dense block, and often read it twice, so it should stay in the cache.
 DENSE_BLOCK_ENTRIES = 1 << 17
+_PARTS = {8: np.dtype(np.float32), 16: np.dtype(np.float64)}
 
 
 class SparseBlock(NamedTuple):
@@ -62,7 +63,7 @@ def single_dtype(dtype: np.dtype) -> np.dtype:
 
 def as_reals(array: np.ndarray) -> np.ndarray:
     """Complex numbers as pairs along the last axis, which is contiguous."""
-    return array.view(array.dtype.char.lower()) if array.dtype.kind == "c" else array
+    return array.view(_PARTS[array.itemsize]) if array.dtype.kind == "c" else array
 
 
 def count_entries(block: Block) -> int:

@@ -19,6 +19,8 @@ _SUMS, _COLUMNS = simd.lanes(4), simd.lanes(8)
 _SAFE_MAGNITUDES = (1e-130, 1e130)
 # A variance that is a smaller share than this of the sum of squares has lost digits, and is measured again.
 _LEAST_SHARE = 1e-3
+# More sums than this leave a core's own cache, and are fetched this many entries ahead.
+_CACHED_SUMS, _AHEAD = 80_000, 192
 
 
 class ColumnStats(NamedTuple):
@@ -45,7 +47,10 @@ class Moments(NamedTuple):
 
 @kernel
 def _add_entries(sums: np.ndarray, indices: np.ndarray, data: np.ndarray, frame: Any) -> None:
+    is_far = sums.size > _CACHED_SUMS
     for entry in range(len(data)):
+        if is_far:
+            simd.prefetch(sums, 4 * np.intp(indices[np.uintp(min(entry + _AHEAD, len(data) - 1))]))
         column = np.uintp(indices[entry])
         d, one = np.float64(data[entry]), np.float64(data[entry] != 0)
         if frame is not None:

@@ -25,7 +25,8 @@ _LEAST_DIVISOR = 1e-307
 def safe_norm(values: np.ndarray) -> float:
     """The 2-norm, without overflow or underflow."""
     reals = as_reals(np.ravel(values)).astype(np.float64, copy=False)
-    if 1e-200 < (squares := np.einsum("i,i", reals, reals)) < 1e200:  # BLAS would wake its threads
+    # For a long vector, BLAS would wake its threads.
+    if 1e-200 < (squares := np.vdot(reals, reals) if len(reals) < 10_000 else np.einsum("i,i", reals, reals)) < 1e200:
         return math.sqrt(squares)
     sizes = np.abs(reals)
     largest = float(sizes.max(initial=0))

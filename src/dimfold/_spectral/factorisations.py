@@ -11,17 +11,12 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from dimfold._kernels.job import Job
-from dimfold._kernels.threads import run_interruptibly
 from dimfold._operators.base import Operator
 from dimfold._spectral.basis import Basis, basis_bytes
 from dimfold._spectral.filters import Chebyshev
+from dimfold._spectral.small_eigh import eigenpairs, lapack
 
 Product: TypeAlias = Callable[[np.ndarray], np.ndarray]
-
-
-def lapack(function: Callable[..., Any], matrix: np.ndarray) -> Any:
-    """``function(matrix)``, out of Ctrl-C's way if it may take long."""
-    return run_interruptibly(lambda: function(matrix)) if len(matrix) > 700 else function(matrix)
 
 
 class Ritz(NamedTuple):
@@ -35,10 +30,12 @@ class Ritz(NamedTuple):
 
     @property
     def residuals(self) -> np.ndarray:
-        return np.hypot.reduce(np.abs(self.coupling), initial=0)
+        return np.sqrt(np.vecdot(self.coupling.T, self.coupling.T).real)
 
-    def take(self, chosen: Any) -> "Ritz":
-        return Ritz(self.values[chosen], tuple(part[:, chosen] for part in self.mixtures), self.coupling[:, chosen])
+    def take(self, numbers: Any) -> "Ritz":
+        numbers = np.asarray(numbers, np.intp)
+        mixtures = tuple(part.take(numbers, axis=1) for part in self.mixtures)
+        return Ritz(self.values.take(numbers), mixtures, self.coupling.take(numbers, axis=1))
 
 
 class Factorisation(abc.ABC):
@@ -110,7 +107,7 @@ class Factorisation(abc.ABC):
             basis.grow(capacity)
         self._small, self.capacity = np.pad(self._small, (0, capacity - self.capacity)), capacity
 
-    def _whole_mixtures(self, locked: np.ndarray, active: Ritz) -> list[np.ndarray]:
+    def _whole_mixtures(self, locked: list[int], active: Ritz) -> list[np.ndarray]:
         """Coefficients over each whole basis: of the locked vectors with these numbers, then of the Ritz vectors."""
         if not self.n_locked:
             return list(active.mixtures)
@@ -122,7 +119,7 @@ class Factorisation(abc.ABC):
             mixtures.append(mixture)
         return mixtures
 
-    def lock(self, locked: np.ndarray, active: Ritz) -> None:
+    def lock(self, locked: list[int], active: Ritz) -> None:
         """Keep only these pairs, all locked. ``begin`` comes next."""
         for basis, mixture in zip(self.bases, self._whole_mixtures(locked, active), strict=True):
             basis.recombine(0, mixture, keep_rest=False)
@@ -133,22 +130,29 @@ class Factorisation(abc.ABC):
     def locked_vectors(self) -> tuple[np.ndarray, ...]:
         return tuple(basis.combinations(np.eye(self.n_locked)) for basis in self.bases)
 
-    def vectors(self, locked: np.ndarray, active: Ritz) -> tuple[np.ndarray, ...]:
+    def vectors(self, locked: list[int], active: Ritz) -> tuple[np.ndarray, ...]:
         mixtures = self._whole_mixtures(locked, active)
         return tuple(basis.combinations(mixture) for basis, mixture in zip(self.bases, mixtures, strict=True))
 
 
 class Lanczos(Factorisation):
-    """``G V = V T + V+ E`` for a Hermitian G. The small matrix is T over E, and only its lower triangle is read."""
+    """``G V = V T + V+ E`` for a Hermitian G. The small matrix is T over E, and only its lower triangle is read.
 
-    def __init__(self, product: Product, n: int, capacity: int, dtype: Any, job: Job, rng: Any) -> None:
+    The first ``n_precise_steps`` multiply in double precision, whatever the type of the basis.
+    """
+
+    def __init__(
+        self, product: Product, n: int, capacity: int, dtype: Any, job: Job, rng: Any, n_precise_steps: int
+    ) -> None:
         super().__init__((Basis(n, capacity, dtype, job, rng),), capacity)
-        self._product, self._job = product, job
+        self._product, self._job, self._n_precise_steps = product, job, n_precise_steps
 
     def step(self) -> None:
         (basis,) = self.bases
         first, end = self.size, self.size + self.n_pending
         block, polynomial = basis.newest, self.polynomial
+        if self._n_precise_steps:
+            block, self._n_precise_steps = block.astype(self._small.dtype, copy=False), self._n_precise_steps - 1
         image = polynomial.apply(self._product, self._job, block) if polynomial else self._product(block)
         coefficients = self._append(basis, image, self._coupled)
         self._small[: len(coefficients), first:end] = coefficients
@@ -156,7 +160,7 @@ class Lanczos(Factorisation):
 
     def ritz(self) -> Ritz:
         size = self.size
-        values, mixture = lapack(np.linalg.eigh, self._small[:size, :size])
+        values, mixture = eigenpairs(self._small, size)
         return Ritz(values, (mixture,), self._small[size : size + self.n_pending, :size] @ mixture)
 
 

@@ -8,7 +8,6 @@ guess at the far end costs time only. The near end lies short of the k-th Ritz v
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,6 +17,7 @@ from dimfold._kernels.jit import kernel
 from dimfold._kernels.job import Job
 from dimfold._matrix.blocks import as_reals
 from dimfold._operators.rank_one import in_parts
+from dimfold._spectral.tolerance import Tolerance
 
 _DEGREES = (15, 13, 11, 9, 7, 5)
 # Residuals below this share of the spectrum's width mean that the end is near.
@@ -28,11 +28,10 @@ _LANES = simd.lanes(16)
 
 
 @kernel
-def _recur(image: Any, current: Any, previous: Any, scale: float, shift: float, carry: float, rows: slice) -> None:
+def _recur(image: Any, current: Any, previous: Any, scale: float, shift: float, carry: float) -> None:
     """A step of Chebyshev's recurrence, in place in ``image``, which holds the operator times ``current``."""
-    end = rows.stop * image.shape[1]
-    for at in range(rows.start * image.shape[1], end, len(_LANES)):
-        n = min(end - at, len(_LANES))
+    for at in range(0, image.size, len(_LANES)):
+        n = min(image.size - at, len(_LANES))
         run = simd.load_first(image, at, n, _LANES) * scale - simd.load_first(current, at, n, _LANES) * shift
         run -= simd.load_first(previous, at, n, _LANES) * carry
         if n == len(_LANES):
@@ -74,20 +73,28 @@ class Chebyshev:
 
     def apply(self, product: Callable[[np.ndarray], np.ndarray], job: Job, block: np.ndarray) -> np.ndarray:
         """The polynomial of the operator, times ``block``."""
+
+        def recur(rows: slice) -> None:
+            _recur(image[rows], current[rows], previous[rows], scale, scale * self.centre, carry)
+
         previous = current = as_reals(block)
         for carry in (0.0, *[1.0] * (self.degree - 1)):
             block = np.ascontiguousarray(product(block), block.dtype)
             image, scale = as_reals(block), (1 + carry) / self.radius
-            in_parts(job, block, partial(_recur, image, current, previous, scale, scale * self.centre, carry))
+            in_parts(job, block, recur)
             previous, current = current, image
         return block
 
-    def limits(self, allowed: Callable[[np.ndarray], np.ndarray], values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """What ``allowed`` means for Ritz values of the polynomial: as residuals, and as distances between values."""
-        sizes = np.maximum(np.abs(values), 2)
-        angles = np.arccosh(sizes) / self.degree
-        places = np.cosh(angles)
-        limits = allowed(self.centre + self.radius * np.where(sizes > 2, np.copysign(places, values), values / 2))
-        limits /= self.radius
+    def argument(self, value: float) -> float:
+        """The operator's eigenvalue at which the polynomial has this one. A damped one stands at the interval's end."""
+        place = math.cosh(math.acosh(max(abs(value), 1)) / self.degree)
+        return self.centre + self.radius * math.copysign(place, value)
+
+    def limits(self, tolerance: Tolerance, value: float) -> tuple[float, float]:
+        """What ``tolerance`` means at a Ritz value of the polynomial: as a residual, and as a distance from others."""
+        size, limit = max(abs(value), 2), tolerance(self.argument(value)) / self.radius
+        angle = math.acosh(size) / self.degree
         # A residual is largest against the operator if it lies at the far end of the spectrum.
-        return limits * (sizes - 1) / (places + 1), limits * self.degree * np.sqrt(sizes**2 - 1) / np.sinh(angles)
+        return limit * (size - 1) / (math.cosh(angle) + 1), limit * self.degree * math.sqrt(
+            size * size - 1
+        ) / math.sinh(angle)

@@ -18,7 +18,13 @@ _PYTHON_PER_STEP, PYTHON_PER_PRODUCT = 35_000, 12_000
 
 
 def eigh_cost(size: int, dtype: np.dtype) -> float:
+    """By LAPACK."""
     return (0.08 * size**3 + 65 * size**2) * (2.5 if dtype.kind == "c" else 1) + 80_000
+
+
+def look_cost(size: int, dtype: np.dtype) -> float:
+    """Of the Ritz pairs of a factorisation, and of judging them."""
+    return min(eigh_cost(size, dtype), (0.3 * size**3 + 15 * size**2) * (2 if dtype.kind == "c" else 1) + 70_000)
 
 
 @dataclass(frozen=True)
@@ -50,7 +56,7 @@ class Plan:
 
     @property
     def is_single(self) -> bool:
-        return self.dtype in (np.float32, np.complex64)
+        return self.dtype.char in "fF"
 
 
 def _plan(work: Work, k: int, width: int, capacity: int, dtype: np.dtype, job: Job) -> Plan:
@@ -69,7 +75,7 @@ def _plan(work: Work, k: int, width: int, capacity: int, dtype: np.dtype, job: J
     parallel = products + sweep + 3 * width * sum(work.lengths)
     speedup = min(job.threads_for(parallel), 1 + parallel / 2e6)
     step_cost = parallel / speedup + _PYTHON_PER_STEP * len(work.lengths)
-    cost = n_steps * step_cost + 4 * eigh_cost(int(min(capacity, n_steps * width)), dtype)
+    cost = n_steps * step_cost + 4 * look_cost(int(min(capacity, n_steps * width)), dtype)
     return Plan(width, widest, capacity, dtype, n_bytes, step_cost, products / speedup, cost)
 
 
@@ -90,7 +96,7 @@ def choose_plan(work: Work, k: int, is_slow: bool, job: Job, basis_size: int | N
     dtype = np.dtype(dtype or work.dtype)
     fitting: list[tuple[float, Plan]] = []
     for width in (4, 8, 16, 2):
-        if fitting and (width == 2 or fitting[0][1].cost < 3e6):  # small jobs never gain by wide blocks
+        if fitting and (width == 2 or fitting[0][1].cost < 8e6):  # small jobs never gain by wide blocks
             break
         least = k + 4 * width
         capacity = max(least, basis_size or _capacity(work, k, width, is_slow))

@@ -1,7 +1,6 @@
 """The three problems that the solver takes. Each knows its factorisation, its tolerance and its true residuals."""
 
 import abc
-import itertools
 import math
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,9 +10,11 @@ import numpy as np
 from dimfold._operators.base import Operator
 from dimfold._spectral import tall
 from dimfold._spectral.basis import orthonormalised
-from dimfold._spectral.factorisations import Bidiagonalisation, Factorisation, Lanczos, Product, lapack
+from dimfold._spectral.factorisations import Bidiagonalisation, Factorisation, Lanczos, Product
 from dimfold._spectral.planning import Plan, Work, choose_plan
 from dimfold._spectral.restarts import Goal
+from dimfold._spectral.small_eigh import eigenpairs, lapack
+from dimfold._spectral.tolerance import Tolerance, largest_size
 
 EPS = float(np.finfo(np.float64).eps)
 # Each thread has a sum of its own for an adjoint product, and beyond this size they cost more than further passes.
@@ -67,14 +68,17 @@ class Problem(abc.ABC):
     def verify(self, vectors: tuple[np.ndarray, ...]) -> Pairs:
         """The best pairs within the span of ``vectors``, which it may overwrite, measured against the operator."""
 
-    def limits(self, values: np.ndarray) -> np.ndarray:
-        """The largest true residuals that keep the promise."""
-        self.norm = max(self.norm, float(np.abs(values).max()))
-        return self.goal.tol * np.abs(values) + (self.goal.floor * self.norm + TINY)
+    def tolerance(self, largest: float) -> Tolerance:
+        """The true residuals that keep the promise, once a value of size ``largest`` has been seen."""
+        self.norm = max(self.norm, largest)
+        return Tolerance(self.goal.tol, 0.0, self.goal.floor * self.norm + TINY)
 
-    def reachable_limits(self, values: np.ndarray) -> np.ndarray:
+    def reachable(self, largest: float) -> Tolerance:
         """What the iteration aims for."""
-        return self.limits(values)
+        return self.tolerance(largest)
+
+    def limits(self, values: np.ndarray) -> np.ndarray:
+        return self.tolerance(largest_size(values))(values)
 
     def accepts(self, pairs: Pairs) -> bool:
         return bool((pairs.residuals <= self.limits(pairs.values)).all())
@@ -121,7 +125,7 @@ class Hermitian(Problem):
     """Eigenpairs of a Hermitian operator."""
 
     n_precise_steps = 0
-    """A run in single precision makes this many first products in double."""
+    """A run in single precision makes this many first steps in double."""
 
     def __init__(self, operator: Operator, goal: Goal, norm: float = 0.0) -> None:
         super().__init__(operator, goal, norm)
@@ -129,13 +133,8 @@ class Hermitian(Problem):
         self.work = Work(operator.shape[1:], operator.dtype, operator.cost, operator.gram_memory)
 
     def factorisation(self, plan: Plan) -> Factorisation:
-        goal, steps = self.goal, itertools.count()
-
-        def product(block: np.ndarray) -> np.ndarray:
-            is_precise = next(steps) < self.n_precise_steps
-            return self.product(block.astype(self.operator.dtype, copy=False) if is_precise else block)
-
-        return Lanczos(product, self.operator.shape[1], plan.capacity, plan.dtype, goal.job, goal.rng)
+        goal, n = self.goal, self.operator.shape[1]
+        return Lanczos(self.product, n, plan.capacity, plan.dtype, goal.job, goal.rng, self.n_precise_steps)
 
     def suits_single_precision(self) -> bool:
         goal = self.goal
@@ -155,9 +154,9 @@ class Hermitian(Problem):
         """Rotate both in place. V need only be nearly orthonormal. Also return the rotation."""
         job = self.goal.job
         whitener = np.linalg.inv(np.linalg.cholesky(tall.inner_products(job, V, V))).conj().T
-        values, rotation = lapack(np.linalg.eigh, whitener.conj().T @ tall.inner_products(job, V, GV) @ whitener)
+        values, rotation = eigenpairs(whitener.conj().T @ tall.inner_products(job, V, GV) @ whitener, len(whitener))
         order = self.goal.order(values)
-        rotation = whitener @ rotation[:, order]
+        rotation = whitener @ rotation.take(order, axis=1)
         # Rayleigh quotients are accurate even where they are tiny, and no other values have smaller residuals.
         values, residuals = tall.rotate_and_measure(job, V, rotation, GV, rotation, values[order])
         return Pairs(values, (V,), residuals, images=GV), rotation
@@ -181,19 +180,19 @@ class Gram(Hermitian):
         self.noise = 0.0
         """The rounding error in a formed A'A."""
 
-    def limits(self, values: np.ndarray) -> np.ndarray:
-        roots = np.sqrt(np.abs(values))
-        return roots * super().limits(roots) + TINY
+    def tolerance(self, largest: float) -> Tolerance:
+        of_singular_values = super().tolerance(math.sqrt(largest))
+        return Tolerance(of_singular_values.relative, of_singular_values.absolute, TINY)
 
-    def reachable_limits(self, values: np.ndarray) -> np.ndarray:
-        return self.limits(values) + 10 * EPS * np.abs(values).max()
+    def reachable(self, largest: float) -> Tolerance:
+        return self.tolerance(largest)._replace(absolute=10 * EPS * largest + TINY)
 
     def resolves(self, values: np.ndarray) -> bool:
         """Whether rounding in A'A is too small to have changed which values were found."""
         if len(values) == self.operator.shape[1] or not self.norm:
             return True
-        limits = self.limits(values)
-        return bool(max(self.noise, 100 * EPS * self.norm**2) <= limits[-1])
+        limit = self.tolerance(largest_size(values))(float(values[-1]))
+        return max(self.noise, 100 * EPS * self.norm**2) <= limit
 
     def can_improve(self, pairs: Pairs) -> bool:
         limits = self.limits(pairs.values)

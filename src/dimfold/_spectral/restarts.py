@@ -4,7 +4,7 @@ import math
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -12,7 +12,8 @@ from dimfold._kernels.job import Job
 from dimfold._spectral.basis import random_block
 from dimfold._spectral.factorisations import Factorisation, Lanczos, Ritz
 from dimfold._spectral.filters import Chebyshev
-from dimfold._spectral.planning import PYTHON_PER_PRODUCT, Plan, eigh_cost
+from dimfold._spectral.planning import PYTHON_PER_PRODUCT, Plan, look_cost
+from dimfold._spectral.tolerance import Tolerance
 
 # The chance of missing a larger value that the safeguards below are set for.
 _MISS_PROBABILITY = 1e-9
@@ -45,9 +46,9 @@ class Goal:
     n_restarts: int = 0
     n_products: int = 0
 
-    def merit(self, values: np.ndarray) -> np.ndarray:
+    def merit(self, values: Any) -> Any:
         """Higher for the values that are wanted more."""
-        return np.abs(values) if self.which == "magnitude" else values if self.which == "largest" else -values
+        return abs(values) if self.which == "magnitude" else values if self.which == "largest" else -values
 
     def order(self, values: np.ndarray) -> np.ndarray:
         return (-self.merit(values)).argsort(kind="stable")
@@ -64,12 +65,16 @@ class Outcome(NamedTuple):
     converged: bool
 
 
+Aim: TypeAlias = Callable[[list[float]], Tolerance]
+"""The tolerance to iterate for, given all the Ritz values."""
+
+
 class _Look(NamedTuple):
     """The state of a factorisation at one moment."""
 
     ritz: Ritz
     """Best first."""
-    locked: np.ndarray
+    locked: list[int]
     """The numbers of the locked pairs that are among the best k. The others are the first of ``ritz``."""
     n_active: int
     shortfall: float
@@ -78,64 +83,68 @@ class _Look(NamedTuple):
 
     @property
     def wanted(self) -> Ritz:
-        return self.ritz.take(slice(self.n_active))
+        return self.ritz.take(range(self.n_active))
 
 
-def _look(factorisation: Factorisation, goal: Goal, allowed: Callable[[np.ndarray], np.ndarray], width: int) -> _Look:
+def _look(factorisation: Factorisation, goal: Goal, aim: Aim, width: int) -> _Look:
+    """It works on lists, because with so few numbers NumPy's calls would take longer than a step."""
     ritz = factorisation.ritz()
     ritz = ritz.take(goal.order(ritz.values))
-    n_locked, polynomial = factorisation.n_locked, factorisation.polynomial
-    values = np.concatenate([factorisation.locked_values, ritz.values]) if n_locked else ritz.values
-    # What a residual may be, and the distance within which two values count as one.
-    limits, blurs = polynomial.limits(allowed, values) if polynomial else (allowed(values),) * 2
-    merits, residuals = goal.merit(values), ritz.residuals
-    locked, n_active = np.empty(0, int), min(goal.k, len(values))
-    least_merit = merits[n_active - 1]
-    if n_locked:  # a new value displaces a locked one only if it is really better
-        best = np.argsort(-merits - blurs * (np.arange(len(values)) < n_locked), kind="stable")[: goal.k]
-        locked, least_merit = best[best < n_locked], merits[best].min()
+    values, residuals = ritz.values.tolist(), ritz.residuals.tolist()
+    held, polynomial, merit = factorisation.locked_values.tolist(), factorisation.polynomial, goal.merit
+    tolerance = aim([*map(polynomial.argument, held + values)] if polynomial else held + values)
+
+    def limit(value: float) -> float:
+        return polynomial.limits(tolerance, value)[0] if polynomial else tolerance(value)
+
+    def blur(value: float) -> float:
+        """The distance within which two values count as one."""
+        return polynomial.limits(tolerance, value)[1] if polynomial else tolerance(value)
+
+    locked, n_active = [], min(goal.k, len(values))
+    if held:  # a new value displaces a locked one only if it is really better
+        standing = [merit(value) + blur(value) for value in held] + [*map(merit, values)]
+        best = sorted(range(len(standing)), key=standing.__getitem__, reverse=True)[: goal.k]
+        locked = [number for number in best if number < len(held)]
         n_active = len(best) - len(locked)
-        merits, limits, blurs = merits[n_locked:], limits[n_locked:], blurs[n_locked:]
-    ratios = residuals[:n_active] / limits[:n_active]
-    if n_active and (goal.verbose or goal.job.shows_progress):
-        goal.report(goal.k - int((ratios > 1).sum()), goal.tol * ratios.max())
+    found, rest = values[:n_active], values[n_active:]
+    least_merit = min(map(merit, found + [held[number] for number in locked]))
+    ratios = [residual / limit(value) for value, residual in zip(found, residuals, strict=False)]
+    shortfall = max(ratios, default=0.0)
+    if found and (goal.verbose or goal.job.shows_progress):
+        goal.report(goal.k - sum(ratio > 1 for ratio in ratios), goal.tol * shortfall)
 
     # Converged pairs show nothing of a part of the spectrum that none of them came from. There, the best unwanted
     # pair must have a residual well below its distance from the wanted ones. A larger value could hide behind that
     # only if each of the random start vectors had been nearly orthogonal to it.
     luck = _MISS_PROBABILITY ** (1 / width)
-    rest = ritz.values[n_active:]
-    sentinels = []
-    if len(rest) and goal.which == "magnitude":
-        ends = [int(rest.argmax()), int(rest.argmin())]
-        sentinels = ends if n_locked or not n_active else [ends[int(ritz.values[n_active - 1] > 0)]]
-    elif len(rest) and n_locked:
-        sentinels = [0]
-    shortfall = float(ratios.max(initial=0))
-    for index in (n_active + sentinel for sentinel in sentinels):
-        shortfall = max(shortfall, residuals[index] / max(luck * (least_merit - merits[index]), limits[index]))
+    sentinels = rest[:1] if held else []
+    if rest and goal.which == "magnitude":
+        sentinels = [max(rest), min(rest)] if held else [min(rest) if found[-1] > 0 else max(rest)]
+    for value in sentinels:
+        residual = residuals[n_active + rest.index(value)]
+        shortfall = max(shortfall, residual / max(luck * (least_merit - merit(value)), limit(value)))
     if shortfall > 1:
         return _Look(ritz, locked, n_active, shortfall, may_hide_copies=True)
 
     # A block of b finds only b copies of a value, and cannot tell values apart that are close against the tolerance.
-    order = np.argsort(ritz.values[:n_active])
-    found, n_windows = ritz.values[order], max(0, n_active - width + 1)
-    crowded = found[width - 1 :] - found[:n_windows] <= blurs[order][:n_windows] / luck
-    matters = (merits[:n_active] > least_merit + blurs[:n_active])[order]
-    return _Look(
-        ritz, locked, n_active, shortfall, bool((crowded & (matters[:n_windows] | matters[width - 1 :])).any())
+    found.sort()
+    may_hide_copies = any(
+        high - low <= blur(low) / luck and any(merit(end) > least_merit + blur(end) for end in (low, high))
+        for low, high in zip(found, found[width - 1 :], strict=False)
     )
+    return _Look(ritz, locked, n_active, shortfall, may_hide_copies)
 
 
 def iterate(
     factorisation: Factorisation,
     goal: Goal,
     plan: Plan,
-    allowed: Callable[[np.ndarray], np.ndarray],
+    aim: Aim,
     hints: np.ndarray | None,
     gives_up: Callable[[float], bool],
 ) -> Outcome:
-    """Run until the best k pairs have residuals within ``allowed(values)`` and no better one can be hiding.
+    """Run until the best k pairs have residuals within what ``aim`` gives, and no better one can be hiding.
 
     The columns of ``hints`` are worth starting from. It stops short at ``goal.max_restarts``, or if ``gives_up(cost)``.
     """
@@ -151,15 +160,15 @@ def iterate(
         if is_biased := hints is not None:
             block, hints = _blend(block, hints, goal.rng), None
         factorisation.begin(block)
-        next_look, last_look = n_steps + _steps_to_first_look(factorisation, plan, goal.k), (0, 0.0)
+        next_look, last_look = _first_look(factorisation, plan, goal, n_steps)
         while True:
             factorisation.step()
             n_steps, spent = n_steps + 1, spent + plan.step_cost
             is_exact, has_enough = not factorisation.n_pending, factorisation.n_locked + factorisation.size >= goal.k
             if not (is_exact or factorisation.is_full or (has_enough and n_steps >= next_look)):
                 continue
-            look = _look(factorisation, goal, allowed, width)
-            spent += eigh_cost(factorisation.size, plan.dtype)
+            look = _look(factorisation, goal, aim, width)
+            spent += look_cost(factorisation.size, plan.dtype)
             if is_exact or look.shortfall <= 1:
                 break
             if gives_up(spent) or (factorisation.is_full and goal.n_restarts >= goal.max_restarts):
@@ -167,7 +176,7 @@ def iterate(
             if not is_biased and (polynomial := _helpful_polynomial(factorisation, goal, plan, look.ritz, n_steps)):
                 factorisation.start_again(polynomial, random_block(goal.rng, (basis.length, width), basis.dtype))
                 plan = replace(plan, step_cost=plan.step_cost + (polynomial.degree - 1) * plan.product_cost)
-                next_look, last_look = n_steps + _steps_to_first_look(factorisation, plan, goal.k), (0, 0.0)
+                next_look, last_look = _first_look(factorisation, plan, goal, n_steps)
                 continue
             next_look = n_steps + _steps_to_next_look(plan, factorisation.size, n_steps, look.shortfall, last_look)
             last_look = (n_steps, look.shortfall)
@@ -218,24 +227,28 @@ def _kept(look: _Look, goal: Goal, room: int, width: int) -> Any:
     n_wanted, values = look.n_active, look.ritz.values
     count = min(room, n_wanted + max((room - n_wanted) // 3, width))
     if goal.which != "magnitude":
-        return slice(count)
+        return range(count)
     # Both ends must make progress, though one be far from the wanted values.
     rest, half = n_wanted + np.argsort(values[n_wanted:]), (count - n_wanted + 1) // 2
     return np.unique(np.r_[:n_wanted, rest[:half], rest[::-1][: count - n_wanted - half]].astype(int))
 
 
-def _steps_to_first_look(factorisation: Factorisation, plan: Plan, k: int) -> int:
-    """Only an easy spectrum converges in fewer steps, so an early look must be cheap against the steps it may save."""
-    n_wanted, width = k - factorisation.n_locked, factorisation.n_pending
-    blocks, cheapest = n_wanted / width, eigh_cost(n_wanted + 2 * width, plan.dtype)
+def _first_look(factorisation: Factorisation, plan: Plan, goal: Goal, n_steps: int) -> tuple[int, tuple[int, float]]:
+    """The step at which to look first, and the step and the shortfall from which to measure progress until then.
+
+    Only an easy spectrum converges in fewer steps, so an early look must be cheap against the steps it may save.
+    """
+    n_wanted, width = goal.k - factorisation.n_locked, factorisation.n_pending
+    blocks, cheapest = n_wanted / width, look_cost(n_wanted + 2 * width, plan.dtype)
     steps = int(min(1.7 * blocks + 6, blocks + 2 + 4 * cheapest / plan.step_cost))
     to_fill = (factorisation.capacity - factorisation.n_locked) // width - 1
-    return steps if (to_fill - steps) * plan.step_cost > eigh_cost(steps * width, plan.dtype) else to_fill
+    steps = steps if (to_fill - steps) * plan.step_cost > look_cost(steps * width, plan.dtype) else to_fill
+    return n_steps + steps, (n_steps + steps // 2, 0.3 / (goal.tol + goal.floor))
 
 
 def _steps_to_next_look(plan: Plan, size: int, n_steps: int, shortfall: float, last_look: tuple[int, float]) -> int:
     """Balance the cost of looking against that of steps past the end, and look sooner if the end is in sight."""
-    steps = math.sqrt(4 * n_steps * eigh_cost(size, plan.dtype) / plan.step_cost)
+    steps = math.sqrt(4 * n_steps * look_cost(size, plan.dtype) / plan.step_cost)
     last_steps, last_shortfall = last_look
     if shortfall < last_shortfall:
         predicted = math.log(shortfall) / math.log(last_shortfall / shortfall) * (n_steps - last_steps)

@@ -7,10 +7,10 @@ import numpy as np
 
 from dimfold._operators.base import Adjoint
 from dimfold._spectral import covariance
-from dimfold._spectral.factorisations import lapack
 from dimfold._spectral.problems import EPS, Gram, Pairs, Singular
 from dimfold._spectral.restarts import Goal
 from dimfold._spectral.signs import fix_signs
+from dimfold._spectral.small_eigh import lapack
 from dimfold._spectral.solver import Solution, count_to_exceed, solve, solve_iteratively
 from dimfold._spectral.subject import Subject
 

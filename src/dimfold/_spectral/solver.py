@@ -1,5 +1,6 @@
 """From a problem to verified pairs: by restarted Lanczos, or from the dense matrix where that is cheaper."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -10,10 +11,11 @@ import numpy as np
 from dimfold._matrix.blocks import single_dtype
 from dimfold._matrix.seam import InMemory
 from dimfold._operators.matrix import MatrixOperator
-from dimfold._spectral.factorisations import lapack
 from dimfold._spectral.planning import Plan, eigh_cost
 from dimfold._spectral.problems import TINY, Hermitian, Pairs, Problem
 from dimfold._spectral.restarts import iterate
+from dimfold._spectral.small_eigh import lapack
+from dimfold._spectral.tolerance import Tolerance, largest_size
 
 # The shares of the tolerance that successive attempts aim for. The rest is left for rounding.
 _MARGINS = (0.9, 0.3, 0.05)
@@ -34,17 +36,20 @@ class _NeedsDouble(Exception):
     """Float32 cannot resolve the wanted values."""
 
 
-def _allowed(problem: Problem, plan: Plan, margin: float, values: np.ndarray) -> np.ndarray:
-    goal, k = problem.goal, problem.goal.k
+def _aim(problem: Problem, plan: Plan, margin: float, values: list[float]) -> Tolerance:
+    goal, k, largest = problem.goal, problem.goal.k, max(map(abs, values))
     if plan.is_single and len(values) >= 2 * k:  # fewer Ritz values say little of the k-th
-        best = values[goal.order(values)]
-        if np.abs(best).max() > _WIDEST_SINGLE_RANGE * np.abs(best[:k]).min():
+        best = sorted(values, key=goal.merit, reverse=True)
+        least = largest / _WIDEST_SINGLE_RANGE
+        may_be_passing_zero = not goal.n_restarts and min(values) < -least and max(values) > least
+        if min(map(abs, best[:k])) < least and not may_be_passing_zero:
             raise _NeedsDouble
-        # Rounding keeps bringing in further copies of a repeated value, and mixes them with those that had converged.
-        is_copy = np.abs(best - best[k - 1]) <= 1e-6 * abs(best[k - 1])
-        if goal.n_restarts >= _RESTARTS_OF_A_STALL and is_copy[k] and is_copy.sum() > plan.width:
-            raise _NeedsDouble
-    return margin * problem.reachable_limits(values)
+        if goal.n_restarts >= _RESTARTS_OF_A_STALL:
+            # Rounding keeps bringing in further copies of a repeated value, and mixes them with the converged ones.
+            is_copy = [abs(value - best[k - 1]) <= 1e-6 * abs(best[k - 1]) for value in best]
+            if is_copy[k] and sum(is_copy) > plan.width:
+                raise _NeedsDouble
+    return problem.reachable(largest).times(margin)
 
 
 def _run(
@@ -57,10 +62,12 @@ def _run(
         factorisation, hints = problem.factorisation(plan), None
         if guess is not None:
             guess = guess.take(slice(goal.k))
-            is_good = guess.residuals <= min(1, 2 * margin) * problem.reachable_limits(guess.values)
+            is_good = guess.residuals <= min(1, 2 * margin) * problem.reachable(largest_size(guess.values))(
+                guess.values
+            )
             factorisation.adopt(guess.values[is_good], guess.take(is_good).vectors)
             hints = None if is_good.all() else guess.vectors[0][:, ~is_good]
-        outcome = iterate(factorisation, goal, plan, partial(_allowed, problem, plan, margin), hints, gives_up)
+        outcome = iterate(factorisation, goal, plan, partial(_aim, problem, plan, margin), hints, gives_up)
         del factorisation
     with job.holding(sum(vectors.nbytes for vectors in outcome.vectors), purpose):
         return Solution(problem.verify(outcome.vectors), outcome.converged)
@@ -122,8 +129,8 @@ class _Formed(Hermitian):
     def is_slow(self) -> bool:
         return self._outer.is_slow
 
-    def limits(self, values: np.ndarray) -> np.ndarray:
-        return self._outer.reachable_limits(values) / 2
+    def tolerance(self, largest: float) -> Tolerance:
+        return self._outer.reachable(largest).times(0.5)
 
 
 def _eigh_cost(problem: Hermitian) -> float:
@@ -190,10 +197,11 @@ def solve(problem: Hermitian, method: str = "auto", guess: Pairs | None = None) 
     """
     goal, job = problem.goal, problem.goal.job
     job.use_blas()
+    dense_cost = _dense_route_cost(problem) if method == "auto" else math.inf
     if method == "auto":
         plan = problem.plan()
         fits = job.fits(plan.n_bytes + problem.work.product_memory(plan.widest))
-        is_cheaper = _dense_route_cost(problem) < plan.cost * (8 if problem.is_slow else 1)
+        is_cheaper = dense_cost < plan.cost * (8 if problem.is_slow else 1)
         if (is_cheaper or not fits) and _dense_fits(problem):
             method = "dense"
     if method == "dense":
@@ -203,7 +211,7 @@ def solve(problem: Hermitian, method: str = "auto", guess: Pairs | None = None) 
         return solve_iteratively(problem, solution.pairs)
 
     def gives_up(spent: float) -> bool:
-        return method == "auto" and spent > 1.5 * _dense_route_cost(problem, spent) and _dense_fits(problem)
+        return spent > 1.5 * dense_cost and spent > 1.5 * _dense_route_cost(problem, spent) and _dense_fits(problem)
 
     solution = solve_iteratively(problem, guess, gives_up)
     if not solution.finished and goal.n_restarts < goal.max_restarts:

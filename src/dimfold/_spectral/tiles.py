@@ -163,7 +163,7 @@ def orthonormalise(
             growth = _factorise(products, block, width, removed, inverse)
             if not growth <= stages[2]:
                 break
-            for tile in range(len(reals)):
+            for tile in range(len(reals) - 1, -1, -1):
                 _normalise(reals[tile], block, width, inverse, like)
                 starts, steps = (block * reals.shape[2], tile * length * out.shape[1]), (reals.shape[2], out.shape[1])
                 _transpose(reals[tile], out, starts, steps, (width, min(length, len(out) - tile * length)), is_complex)
@@ -180,7 +180,8 @@ def orthonormalise(
                         total += products[stage - 1, other, row, column]
                 coefficients[row, column] = total
                 removed[row, column] = total + removed[row, column] if stage == REMOVE_REST else total
-        for tile in range(len(reals)):
+        for turn in range(len(reals)):
+            tile = len(reals) - 1 - turn if stage & 1 else turn  # start where the last stage left tiles in the cache
             if stage == PUT:
                 starts, steps = (tile * length * out.shape[1], block * reals.shape[2]), (out.shape[1], reals.shape[2])
                 shape = (min(length, len(out) - tile * length), width)
