@@ -1,5 +1,6 @@
 """Checks of scalar arguments, shared by every entry point."""
 
+import functools
 import math
 from collections.abc import Collection
 from numbers import Integral, Real
@@ -7,7 +8,14 @@ from typing import Any
 
 import numpy as np
 
-_FIXED_SEED = np.random.SeedSequence(0x5EED)
+
+class _FixedSeed(np.random.SeedSequence):
+    """Hashing the seed anew would take as long as a step of a small solve."""
+
+    generate_state = staticmethod(functools.cache(np.random.SeedSequence(0x5EED).generate_state))
+
+
+_FIXED_SEED = _FixedSeed(0x5EED)
 
 
 def check_integer(name: str, value: Any, low: int = 1, high: int | None = None, why: str = "") -> int:

@@ -40,8 +40,9 @@ class Job(contextlib.ExitStack):
 
     def threads_for(self, work: float) -> int:
         """How many threads ``work`` deserves, in units of about a nanosecond."""
-        deserved = int(min(work / _WORK_PER_THREAD, math.sqrt(work / _PYTHON_PER_THREAD)))
-        return min(deserved, self.n_threads) if deserved > 1 else 1
+        if work < 2 * _WORK_PER_THREAD:
+            return 1
+        return int(min(work / _WORK_PER_THREAD, math.sqrt(work / _PYTHON_PER_THREAD), self.n_threads))
 
     def use_blas(self) -> None:
         """Call before any dense product: it keeps BLAS to one thread until the job ends."""

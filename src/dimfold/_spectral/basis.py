@@ -60,7 +60,8 @@ class Basis:
         self._i = 1j if self.dtype.kind == "c" else None
         n_tiles, self._tile_length = _tiling(length, self.dtype)
         self._tiles = simd.aligned_empty((n_tiles, capacity, self._tile_length), dtype)
-        self._tiles[(length - 1) // self._tile_length :] = 0
+        last, filled = divmod(length, self._tile_length)
+        self._tiles[last : last + 1, :, filled:] = self._tiles[last + 1 :] = 0
         self._shares: dict[int, list[_Share]] = {}
         self._n_recombined = 0
         self.newest = np.empty((length, 0), dtype)

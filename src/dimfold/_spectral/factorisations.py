@@ -44,14 +44,11 @@ class Factorisation(abc.ABC):
 
     def __init__(self, bases: tuple[Basis, ...], capacity: int) -> None:
         self.bases, self.capacity = bases, capacity
-        self.locked_values = np.empty(0)
+        self.locked_values: list[float] = []
+        self.n_locked = 0
         self.size = 0
         self._coupled = 0  # the first active vector that the next product can have a part of
         self._small = np.zeros((capacity, capacity), np.promote_types(bases[0].dtype, np.float64))
-
-    @property
-    def n_locked(self) -> int:
-        return len(self.locked_values)
 
     @property
     def n_pending(self) -> int:
@@ -84,7 +81,7 @@ class Factorisation(abc.ABC):
 
     def adopt(self, values: np.ndarray, vectors: tuple[np.ndarray, ...]) -> None:
         """Lock converged pairs from an earlier run, before ``begin``."""
-        self.locked_values = values
+        self.locked_values, self.n_locked = values.tolist(), len(values)
         for basis, columns in zip(self.bases, vectors, strict=True):
             basis.adopt(columns)
 
@@ -94,7 +91,7 @@ class Factorisation(abc.ABC):
         for basis, mixture in zip(self.bases, kept.mixtures, strict=True):
             basis.recombine(self.n_locked, mixture, keep_rest=True)
         self._small[:] = 0
-        self._small[:n_kept, :n_kept] = np.diag(kept.values)
+        self._small.reshape(-1)[:: self.capacity + 1][:n_kept] = kept.values
         self._small[n_kept : n_kept + len(kept.coupling), :n_kept] = kept.coupling
         self.size, self._coupled = n_kept, 0
 
@@ -123,7 +120,8 @@ class Factorisation(abc.ABC):
         """Keep only these pairs, all locked. ``begin`` comes next."""
         for basis, mixture in zip(self.bases, self._whole_mixtures(locked, active), strict=True):
             basis.recombine(0, mixture, keep_rest=False)
-        self.locked_values = np.concatenate([self.locked_values[locked], active.values])
+        self.locked_values = [self.locked_values[number] for number in locked] + active.values.tolist()
+        self.n_locked = len(self.locked_values)
         self._small[:] = 0
         self.size = self._coupled = 0
 

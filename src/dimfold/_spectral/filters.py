@@ -54,6 +54,7 @@ class Chebyshev:
     ) -> "Chebyshev | None":
         """The highest that suits these Ritz values, which come best first. None if none would help."""
         first, kth = float(values[0]), float(values[k - 1])
+        worst = max(residuals[:k].tolist())
         side = -1 if which == "smallest" else 1
         for degree in (degree for degree in _DEGREES if degree <= most_degree):
             at_kth = 1 + 1 / degree**2  # where the polynomial is just over 2
@@ -64,7 +65,7 @@ class Chebyshev:
                 radius = abs(kth - far_end) / (1 + at_kth)
                 centre = far_end + side * radius
             # Subtracting a centre that dwarfs the radius would cancel too many digits.
-            if radius <= 1e-3 * abs(centre) or residuals[:k].max() < _LEAST_RESIDUAL * 2 * radius:
+            if radius <= 1e-3 * abs(centre) or worst < _LEAST_RESIDUAL * 2 * radius:
                 return None
             at_first = max(1.0, abs(first - centre) / radius)
             if degree * (math.acosh(at_first) - math.acosh(at_kth)) <= math.log(_WIDEST_RANGE):

@@ -84,14 +84,20 @@ def _in_range(
     ``hidden_norm`` is the size of terms that cancel inside it.
     """
     goal.job.use_blas()
-    V = random_block(goal.rng, (operator.shape[1], 4), operator.dtype) * math.sqrt(12 / operator.shape[1])
+    (n_rows, n_columns), width = operator.shape, 2 if operator.dtype.kind == "c" else 4
+    V = random_block(goal.rng, (n_columns, width), operator.dtype)
+    V *= math.sqrt(12 / n_columns)
     AV = operator.apply(V)
     unit = unit_for(norm := safe_norm(AV))
-    U = V if is_hermitian else random_block(goal.rng, AV.shape, operator.dtype) * math.sqrt(12 / len(AV))
-    back = AV if is_hermitian else operator.adjoint(U)
-    goal.n_products += 4 if is_hermitian else 8
-    mismatch = safe_norm(U.conj().T @ AV - back.conj().T @ V) * math.sqrt(len(AV))
-    if mismatch > 30 * goal.floor * max(norm, safe_norm(back), hidden_norm):
+    goal.n_products += width if is_hermitian else 2 * width
+    if is_hermitian:
+        forward = V.conj().T @ AV
+        backward, largest = forward.conj().T, max(norm, hidden_norm)
+    else:
+        U = random_block(goal.rng, AV.shape, operator.dtype) * math.sqrt(12 / n_rows)
+        back = operator.adjoint(U)
+        forward, backward, largest = U.conj().T @ AV, back.conj().T @ V, max(norm, safe_norm(back), hidden_norm)
+    if safe_norm(forward - backward) * math.sqrt(n_rows) > 30 * goal.floor * largest:
         raise ValueError(
             "A is not symmetric (or Hermitian), which eigh needs. Pass (A + A.conj().T) / 2, or use svd."
             if is_hermitian

@@ -24,7 +24,7 @@ def eigh_cost(size: int, dtype: np.dtype) -> float:
 
 def look_cost(size: int, dtype: np.dtype) -> float:
     """Of the Ritz pairs of a factorisation, and of judging them."""
-    return min(eigh_cost(size, dtype), (0.3 * size**3 + 15 * size**2) * (2 if dtype.kind == "c" else 1) + 70_000)
+    return min(eigh_cost(size, dtype), (0.3 * size**3 + 15 * size**2) * (2 if dtype.kind == "c" else 1)) + 160_000
 
 
 @dataclass(frozen=True)

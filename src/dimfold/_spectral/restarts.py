@@ -91,7 +91,7 @@ def _look(factorisation: Factorisation, goal: Goal, aim: Aim, width: int) -> _Lo
     ritz = factorisation.ritz()
     ritz = ritz.take(goal.order(ritz.values))
     values, residuals = ritz.values.tolist(), ritz.residuals.tolist()
-    held, polynomial, merit = factorisation.locked_values.tolist(), factorisation.polynomial, goal.merit
+    held, polynomial, merit = factorisation.locked_values, factorisation.polynomial, goal.merit
     tolerance = aim([*map(polynomial.argument, held + values)] if polynomial else held + values)
 
     def limit(value: float) -> float:

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from dimfold._kernels import simd
 from dimfold._kernels.jit import kernel
 from dimfold._kernels.job import Job
 from dimfold._spectral import tall
@@ -17,14 +18,14 @@ def _square(number: complex) -> float:
 
 
 @kernel
-def _find_leaders(vectors: np.ndarray, peaks: np.ndarray, leaders: np.ndarray) -> None:
+def _find_signs(vectors: np.ndarray, peaks: np.ndarray, signs: np.ndarray) -> None:
     """``peaks[r]`` takes the largest squares in run r of the rows, so that only one run a column is read again."""
     for row in range(len(vectors)):
         entries, peak = vectors[row], peaks[row // _RUN]
         for column in range(len(peak)):
             size = _square(entries[column])
             peak[column] = size if size > peak[column] else peak[column]
-    for column in range(len(leaders)):
+    for column in range(len(signs)):
         threshold = 0.0
         for run in range(len(peaks)):
             threshold = max(threshold, (1 - _TIE) ** 2 * peaks[run, column])
@@ -33,15 +34,15 @@ def _find_leaders(vectors: np.ndarray, peaks: np.ndarray, leaders: np.ndarray) -
             row += _RUN
         while _square(vectors[row, column]) < threshold:
             row += 1
-        leaders[column] = vectors[row, column]
+        leader = vectors[row, column]
+        signs[column] = simd.conjugate(leader) / abs(leader) if leader != 0 else 1
 
 
 def fix_signs(vectors: np.ndarray, *others: np.ndarray | None, job: Job | None = None) -> None:
     """In place, make each column's first entry within a thousandth of its largest positive. ``others`` follow suit."""
     n_rows, n_columns = vectors.shape
-    leaders = np.zeros(n_columns, vectors.dtype)
-    _find_leaders(np.ascontiguousarray(vectors), np.zeros((-(-n_rows // _RUN), n_columns)), leaders)
-    signs = np.where(leaders == 0, 1, np.sign(leaders).conj())
+    signs = np.empty(n_columns, vectors.dtype)
+    _find_signs(np.ascontiguousarray(vectors), np.zeros((-(-n_rows // _RUN), n_columns)), signs)
     for array in (vectors, *others):
         if array is not None:
             tall.multiply_columns(job or Job(n_threads=1), array, signs)

@@ -39,7 +39,7 @@ class _NeedsDouble(Exception):
 def _aim(problem: Problem, plan: Plan, margin: float, values: list[float]) -> Tolerance:
     goal, k, largest = problem.goal, problem.goal.k, max(map(abs, values))
     if plan.is_single and len(values) >= 2 * k:  # fewer Ritz values say little of the k-th
-        best = sorted(values, key=goal.merit, reverse=True)
+        best = sorted(values, key=abs if goal.which == "magnitude" else None, reverse=goal.which != "smallest")
         least = largest / _WIDEST_SINGLE_RANGE
         may_be_passing_zero = not goal.n_restarts and min(values) < -least and max(values) > least
         if min(map(abs, best[:k])) < least and not may_be_passing_zero:
