@@ -67,5 +67,5 @@ def project_all_signs(
                     _add_signed(sums, column, bits, data[chunk : chunk + n])
             for column in range(0, n_columns, 16):
                 total = simd.load(sums, column, SIXTEEN) * scale
-                faults |= store_part(out, row * n_components + strip + column, n_columns - column, total)
+                faults |= store_part(out, row * n_components + strip + column, n_columns - column, total, True)
     return faults == 0

@@ -45,13 +45,15 @@ def project_few_features(
         if not in_order(indices, first, end, n_features):  # here the indices are addresses, so this comes first
             return False
         features, values = indices[first:end], data[first:end]
-        for strip in range(0, n_components, SLACK):
-            n_columns = min(SLACK, n_components - strip)
-            if n_columns > 16:
-                simd.store(sums, 0, _sum_rows(table[strip:], n_components, features, values, _WIDE))
-            else:
-                simd.store(sums, 0, _sum_rows(table[strip:], n_components, features, values, SIXTEEN))
-            for column in range(0, n_columns, 16):
-                total = simd.load(sums, column, SIXTEEN) * simd.load(scales, strip + column, SIXTEEN)
-                faults |= store_part(out, row * n_components + strip + column, n_columns - column, total)
+        strip = 0
+        while n_components - strip > 16:
+            simd.store(sums, 0, _sum_rows(table[strip:], n_components, features, values, _WIDE))
+            for column in range(strip, min(strip + SLACK, n_components), 16):
+                total = simd.load(sums, column - strip, SIXTEEN) * simd.load(scales, column, SIXTEEN)
+                faults |= store_part(out, row * n_components + column, n_components - column, total, True)
+            strip += SLACK
+        if strip < n_components:
+            total = _sum_rows(table[strip:], n_components, features, values, SIXTEEN)
+            total *= simd.load(scales, strip, SIXTEEN)
+            faults |= store_part(out, row * n_components + strip, n_components - strip, total, True)
     return faults == 0

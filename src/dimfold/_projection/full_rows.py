@@ -128,7 +128,7 @@ def project_full_rows(
                 else:
                     factors = simd.splat(scales[0], SIXTEEN)
                 scaled = simd.load(sums, column, SIXTEEN) * simd.convert(factors, out.dtype)
-                faults |= store_part(out, row * n_components + strip + column, n, scaled)
+                faults |= store_part(out, row * n_components + strip + column, n, scaled, n_components <= STRIP)
     return faults == 0
 
 

@@ -119,6 +119,7 @@ def project_narrow_blocks(
                 entry += len(values)
             for column in range(0, n_columns, 16):
                 total = simd.load(sums, column, SIXTEEN) - simd.load(sums, _NEGATIVE + column, SIXTEEN)
-                faults |= store_part(out, row * n_components + first_column + column, n_columns - column, total * scale)
+                at = row * n_components + first_column + column
+                faults |= store_part(out, at, n_columns - column, total * scale, count == n_blocks)
                 _clear(sums, column)
     return faults == 0

@@ -44,10 +44,13 @@ def in_order(indices: np.ndarray, first: int, end: int, n_features: int) -> bool
 
 
 @kernel(inline=True)
-def store_part(out: np.ndarray, offset: int, n: int, values: Any) -> int:
-    """Write the first ``n`` of sixteen values, or all. Return non-zero if one is not finite in the type of ``out``."""
+def store_part(out: np.ndarray, offset: int, n: int, values: Any, may_spill: bool) -> int:
+    """Write the first ``n`` of sixteen values, or all. Return non-zero if one is not finite in the type of ``out``.
+
+    ``may_spill`` says that the rest of ``out`` is yet to be written. A partial store costs as much as a short row does.
+    """
     values = simd.convert(values, out.dtype)
-    if n >= 16:
+    if n >= 16 or (may_spill and offset + 16 <= len(out)):
         simd.store(out, offset, values)
     else:
         simd.store_first(out, offset, n, values)
