@@ -6,6 +6,7 @@ import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import plain_generator as plain
 import pytest
 import scipy.sparse
 from hypothesis import given
@@ -95,6 +96,38 @@ def test_a_sparse_row_has_the_same_bits_however_it_comes(kind, n_features, dtype
         assert_array_equal(model.transform(one)[0], Y[row])
         assert_array_equal(model.transform_one(one.indices, one.data), Y[row])
         assert_array_equal(model.transform_one(one.indices[::-1], one.data[::-1]), Y[row])
+
+
+@pytest.mark.parametrize("n_components", range(1, 10))
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_few_columns_are_the_positive_terms_less_the_negative_ones(n_components, dtype):
+    X = zipf_rows(40, 3000, 100, dtype)
+    model = projection("sparse", 3000, n_components)
+    sums = np.zeros((2, 40, n_components))
+    for row, feature, value in zip(*X.tocoo().coords, X.data, strict=True):
+        for column, entry in plain.sparse_row(plain.key_of(5, int(feature)), n_components, model.nonzeros_).items():
+            sums[int(entry < 0), row, column] += value
+    expected = ((sums[0] - sums[1]) * (1 / np.sqrt(model.nonzeros_))).astype(dtype)
+    for stored in (X, shuffled(X)):
+        assert_array_equal(model.transform(stored), expected)
+    for row in (0, 1, 0, 36):
+        assert_array_equal(model.transform_one(X[[row]].indices[::-1], X[[row]].data[::-1]), expected[row])
+
+
+def test_few_columns_refuse_bad_rows_and_overflow_only_where_the_result_does():
+    model = projection("sparse", 100, 1)
+    signs = model.rows(range(100))[:, 0]
+    opposed = np.sort([signs.argmin(), signs.argmax()])
+    assert model.transform_one(opposed, np.full(2, 1e308)) == 0
+    for indices, values, message in [
+        (opposed, signs[opposed] * 1e308, "overflows float64"),
+        (opposed, np.float32(signs[opposed] * 3e38), "overflows float32"),
+        ([1, 2], [1, np.nan], "NaN at position 1"),
+        ([1, 100], [1.0, 1.0], "holds 100"),
+        ([-1, 1], [1.0, 1.0], "holds -1"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            model.transform_one(indices, values)
 
 
 @each_kind

@@ -88,6 +88,7 @@ def _rehearse_fits(dtype: Any, index_dtype: Any) -> None:
     ):
         projection = RandomProjection(2048, random_state=0, **options).fit(thin)
         _rehearse_transform(projection, dtype, index_dtype)
+    _rehearse_transform(RandomProjection(2, random_state=0).fit(thin), dtype, index_dtype)
     distortion(thin, projection.transform(thin), n_pairs=10)
     # With more components, EM is long enough to work in single precision.
     fits = [IncompletePCA(k, solver=solver, tol=1) for k, solver in ((2, "em"), (32, "em"), (2, "newton"))]

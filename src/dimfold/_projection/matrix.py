@@ -13,6 +13,7 @@ from dimfold._matrix.blocks import SparseBlock, count_entries
 from dimfold._matrix.sorting import as_floats, sorted_rows
 from dimfold._projection import full_rows
 from dimfold._projection.all_signs import project_all_signs
+from dimfold._projection.few_columns import FEW_COLUMNS, project_few_columns
 from dimfold._projection.few_features import SLACK, project_few_features
 from dimfold._projection.generator import (
     FEATURES_PER_RUN,
@@ -70,6 +71,8 @@ class RandomMatrix(NamedTuple):
         """The kernel for sparse rows, and its arguments after ``indptr, indices, data, out``."""
         common = self.stream, self.n_features, self.n_components, self.scale
         if self.family == "narrow":
+            if self.shape[0] == self.n_components <= FEW_COLUMNS:
+                return project_few_columns, common
             return project_narrow_blocks, (*common, self.shape[0])
         if self.family == "scattered":
             return project_scattered, (*common, self.shape)
