@@ -67,6 +67,11 @@ class RandomMatrix(NamedTuple):
     def is_dense(self) -> bool:
         return self.family in ("signs", "full")
 
+    @property
+    def most_kept_bytes(self) -> int:
+        """The most spare bytes that ``project_sparse`` can use."""
+        return (2 * self.n_features + full_rows.CHUNK) * (4 * (self.n_components + full_rows.STEP) + 16)
+
     def kernel_call(self) -> tuple[Any, tuple[Any, ...]]:
         """The kernel for sparse rows, and its arguments after ``indptr, indices, data, out``."""
         common = self.stream, self.n_features, self.n_components, self.scale

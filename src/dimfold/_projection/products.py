@@ -21,6 +21,8 @@ _WORK_PER_DENSE_BLOCK = 100_000_000
 # A sparse block may be converted to floats, sorted, and have one row in the sort's second buffer.
 _BYTES_PER_ENTRY = 40
 _LEAST_BLOCK_ENTRIES, _MOST_BLOCK_ENTRIES = 1 << 10, 1 << 20
+# A brief job keeps to what a Job takes for granted, because asking the system for more can take a millisecond.
+_BRIEF_ENTRIES, _MODEST_BYTES = 1 << 22, 16_000_000
 
 
 @kernel
@@ -106,7 +108,13 @@ def _plan_sparse(R: RandomMatrix, matrix: Matrix) -> tuple[int, dict[str, Any]]:
     cost += R.n_components / 4 * n_rows / (n_entries + n_rows + 1)  # for writing the result
     block_entries = min(_MOST_BLOCK_ENTRIES, n_entries + n_rows + 1)
     spare_bytes = min(_MOST_SPARE_BYTES, 4 * R.n_components * n_entries) if R.is_dense or not is_local else 0
-    wanted = matrix.job.threads_for((n_entries + n_rows) * cost) * (_BYTES_PER_ENTRY * block_entries + spare_bytes)
+    n_threads = matrix.job.threads_for((n_entries + n_rows) * cost)
+    if n_entries < _BRIEF_ENTRIES:
+        spare_bytes = min(spare_bytes, R.most_kept_bytes)
+        modest = (_MODEST_BYTES // n_threads - spare_bytes) // _BYTES_PER_ENTRY
+        if modest > max(32 * _LEAST_BLOCK_ENTRIES, 32 * R.n_features * R.is_dense):  # each block makes its rows again
+            block_entries = min(block_entries, modest)
+    wanted = n_threads * (_BYTES_PER_ENTRY * block_entries + spare_bytes)
     room = matrix.job.room(wanted)
     block_entries = max(block_entries * room // wanted, min(block_entries, _LEAST_BLOCK_ENTRIES))
     spare_bytes = max(0, min(spare_bytes * room // wanted, room - _BYTES_PER_ENTRY * block_entries))
