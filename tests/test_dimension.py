@@ -116,6 +116,16 @@ def test_distortion_measures_every_pair_of_a_small_matrix(B, storage):
     assert result.share_outside(3) == np.mean(abs(expected - 1) > 3)
 
 
+def test_distortion_of_unsorted_rows(B):
+    order = np.random.default_rng(0).permutation(50).astype(np.int32)
+    tidy = scipy.sparse.csr_array(B[:40])
+    X = scipy.sparse.csr_array((tidy.data, order[tidy.indices], tidy.indptr), shape=tidy.shape)
+    for stored in (X, dimfold.from_blocks(lambda: iter([X]))):
+        assert_allclose(distortion(stored, 2 * B[:40]).ratios, 4, rtol=1e-12)
+        assert_allclose(distortion(B[:40], stored).ratios, 1, rtol=1e-12)
+    assert (X.indices == order[tidy.indices]).all()
+
+
 def test_distortion_draws_distinct_pairs_and_reruns_agree(B):
     pairs = distortion(B, B, n_pairs=5000).pairs
     assert len(np.unique(pairs, axis=0)) == len(pairs) > 4990 and (pairs[:, 0] < pairs[:, 1]).all()

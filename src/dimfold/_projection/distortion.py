@@ -51,20 +51,26 @@ class Distortion:
 
 @kernel(inline=True)
 def _sum_of_squares(indptr: Any, indices: Any, data: np.ndarray, a: int, b: int, unit: float) -> float:
-    """Of the differences between rows ``a`` and ``b``, times ``unit``. Dense rows have no ``indptr``."""
+    """Of the differences between rows ``a`` and ``b``, times ``unit``. NaN if either is out of order.
+
+    Dense rows have no ``indptr``.
+    """
     before, after = min(unit, 1.0), max(unit, 1.0)  # shrink before subtracting, but magnify after
     total = 0.0
     if data.ndim == 2:
         for column in range(data.shape[1]):
             total += ((data[a, column] * before - data[b, column] * before) * after) ** 2
     else:
-        i, j = np.intp(indptr[a]), np.intp(indptr[b])
+        i, j, previous = np.intp(indptr[a]), np.intp(indptr[b]), -1
         while i < indptr[a + 1] or j < indptr[b + 1]:
             has_i, has_j = i < indptr[a + 1], j < indptr[b + 1]
             if has_i and has_j:
                 has_i, has_j = indices[i] <= indices[j], indices[j] <= indices[i]
+            column = indices[i if has_i else j]
+            if column <= previous:
+                return math.nan
             total += (((data[i] * before if has_i else 0.0) - (data[j] * before if has_j else 0.0)) * after) ** 2
-            i, j = i + has_i, j + has_j
+            i, j, previous = i + has_i, j + has_j, column
     return total
 
 
@@ -96,12 +102,13 @@ def _collect(wanted: np.ndarray, found: list[tuple[int, Any]], block: Block, fir
 
 
 def _gather(matrix: Matrix, wanted: np.ndarray) -> Block:
-    """Those rows, whose numbers are sorted, in one pass."""
+    """A tidy copy of those rows, whose numbers are sorted, in one pass."""
     found: list[tuple[int, Any]] = matrix.reduce(partial(_collect, wanted), list)
     parts = [part for _, part in sorted(found, key=lambda pair: pair[0])]
     if not any(map(scipy.sparse.issparse, parts)):
         return np.vstack(parts)
     rows = scipy.sparse.vstack([scipy.sparse.csr_array(part) for part in parts], format="csr")
+    rows.sort_indices()
     return SparseBlock.of(rows.indptr, rows.indices, rows.data, matrix.shape[1])
 
 
@@ -111,7 +118,8 @@ def _squared_distances(matrix: Matrix, pairs: np.ndarray) -> np.ndarray:
     row_entries = 1 + matrix.n_entries / matrix.shape[0]
     if isinstance(matrix, InMemory) and (matrix.is_sparse or matrix.block.dtype == matrix.dtype):  # type: ignore[union-attr]
         _measure_block(matrix.block, pairs, out, row_entries, job)
-        return out
+        if not np.isnan(out).any():  # or some rows are unsorted, and are measured on a copy
+            return out
     pair_bytes = 2 * 40 * row_entries  # two rows, as pieces and then joined
     step = max(1, int(job.room(2 * len(pairs) * pair_bytes) / (2 * pair_bytes)))
     with job.holding(step * pair_bytes, "distortion"):
