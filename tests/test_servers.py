@@ -151,6 +151,9 @@ def test_a_named_cpu_carries_the_cache_to_another_machine(tmp_path):
     "model",
     [
         dimfold.RandomProjection(64, random_state=0),
+        dimfold.RandomProjection(4, random_state=0),
+        dimfold.RandomProjection(64, kind="gaussian", random_state=0),
+        dimfold.RandomProjection(64, kind="signs", random_state=0),
         dimfold.PCA(5, scale=True, whiten=True),
         dimfold.IncompletePCA(2, tol=0.1),
     ],

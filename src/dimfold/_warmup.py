@@ -42,6 +42,9 @@ def _rehearse_transform(model: Any, dtype: Any, index_dtype: Any) -> None:
             model.transform(_with_indices(row, index_dtype))
     if isinstance(model, RandomProjection):
         model.transform_one(np.zeros(1, index_dtype), np.ones(1, dtype))
+        if model.kind_ != "sparse":  # a batch with many entries for each feature makes a table of R
+            small = RandomProjection(16, kind=model.kind_, density=model.density_, random_state=0)
+            small.fit_transform(_with_indices(np.ones((2048, 16), dtype), index_dtype))
         model, n_features = copy.copy(model), min(n_features, _WIDEST_DENSE)
         model.__dict__.update(model._saved_state(), n_features_in_=n_features)
     by_columns = np.ones((3, n_features), dtype, order="F")
