@@ -89,7 +89,7 @@ def _checked_rows(rows: Any, first_row: int) -> Block:
 
 
 def as_observed(X: Any, job: Job, min_rows: int) -> LocalMatrix:
-    """Check ``X``. Unlike other matrices, the result may hold NaN, and its sparse rows may be unsorted."""
+    """Check ``X``. Unlike other matrices, the result may hold NaN, and a duplicate entry is an error."""
     if is_dask(X):
         raise refuse_dask()
     if isinstance(X := as_source_if_mapped(X, job, "X"), Source):

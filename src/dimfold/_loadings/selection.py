@@ -69,9 +69,8 @@ def _row_squares(weights: np.ndarray, center: np.ndarray, out: np.ndarray, block
     if isinstance(block, SparseBlock):
         indptr, indices, data, shape = block.trimmed()
         values = data * weights.take(indices)
-        out[:, 0] = scipy.sparse.csr_array((values * (values - 2 * center.take(indices)), indices, indptr), shape).sum(
-            1
-        )
+        values *= values - 2 * center.take(indices)
+        out[:, 0] = scipy.sparse.csr_array((values, indices, indptr), shape).sum(axis=1)
     else:
         values = block * weights
         out[:, 0] = np.vecdot(values, values - 2 * center)

@@ -58,8 +58,9 @@ class RandomMatrix(NamedTuple):
     """The factor on the generator's entries: a number, or for ``"full"`` an array of one or of one for each column."""
     family: str
     """Which kernel serves sparse rows: ``"narrow"``, ``"scattered"``, ``"signs"`` or ``"full"``."""
-    shape: Any
-    """The kernel's own argument."""
+    pattern: Any
+    """Where R has non-zeros: the ``pattern`` of ``scattered``, which ``"narrow"`` shares, or the ``threshold`` of
+    ``full_rows``."""
     cost: float
     """Rough nanoseconds for each stored entry of X."""
 
@@ -76,14 +77,14 @@ class RandomMatrix(NamedTuple):
         """The kernel for sparse rows, and its arguments after ``indptr, indices, data, out``."""
         common = self.stream, self.n_features, self.n_components, self.scale
         if self.family == "narrow":
-            if self.shape[0] == self.n_components <= FEW_COLUMNS:
+            if self.pattern[0] == self.n_components <= FEW_COLUMNS:
                 return project_few_columns, common
-            return project_narrow_blocks, (*common, self.shape[0])
+            return project_narrow_blocks, (*common, self.pattern[0])
         if self.family == "scattered":
-            return project_scattered, (*common, self.shape)
+            return project_scattered, (*common, self.pattern)
         if self.family == "signs":
             return project_all_signs, common
-        return full_rows.project_full_rows, (*common[:-1], read_only(self.scale), self.shape, *_NOTHING_KEPT)
+        return full_rows.project_full_rows, (*common[:-1], read_only(self.scale), self.pattern, *_NOTHING_KEPT)
 
     def project_sparse(self, block: SparseBlock, out: np.ndarray, spare_bytes: int = 0) -> None:
         """Overwrite ``out`` with ``block @ R``. Up to ``spare_bytes`` go to keeping rows of R that recur."""
@@ -179,5 +180,5 @@ def random_matrix(identity: Identity, job: Job) -> RandomMatrix:
         return RandomMatrix(*common, np.array([scale]), "full", math.floor(density * 2**31), 4 + n_components / 14)
     # Below this word the first gap passes the last column. The margin covers the error of the generator's logarithm.
     least_word = math.floor(2**32 * math.exp(1.001 * n_components * math.log1p(-density)) * (1 - 1e-9))
-    shape = (0, gap_factor(density), least_word)
-    return RandomMatrix(*common, scale, "scattered", shape, 3 + 3 * density * n_components)
+    pattern = (0, gap_factor(density), least_word)
+    return RandomMatrix(*common, scale, "scattered", pattern, 3 + 3 * density * n_components)

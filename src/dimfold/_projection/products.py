@@ -77,7 +77,7 @@ def _project_block(R: RandomMatrix, spare_bytes: int, out: np.ndarray, block: Bl
             _project_by_tiles(R, block, out, spare_bytes)
     elif ROWS_AT_ONCE * out[0].nbytes <= spare_bytes:
         sums = aligned_zeros((ROWS_AT_ONCE * R.n_components,), out.dtype)
-        project_dense_scattered(read_only(block), out, R.stream, R.scale, R.shape, sums)
+        project_dense_scattered(read_only(block), out, R.stream, R.scale, R.pattern, sums)
     else:
         for row in range(len(block)):
             one = scipy.sparse.csr_array(block[row : row + 1])

@@ -1,8 +1,8 @@
 """Products with an R of few non-zeros, visited one by one: the sparse kind, and signs at a low density.
 
 The walks add ``values[e] * R[features[e], c]`` to ``sums[c]``, where a value and a sum each fill the lanes of ``like``:
-one lane for a sparse row, or one for each of several dense rows. ``shape`` is ``(n_blocks, 0, 0)`` for the sparse kind
-and ``(0, gap factor, least word)`` for signs; a feature whose word 1 is below the least word has a row of zeros.
+one lane for a sparse row, or one for each of several dense rows. ``pattern`` is ``(n_blocks, 0, 0)`` for the sparse
+kind and ``(0, gap factor, least word)`` for signs; a feature whose word 1 is below the least word has a row of zeros.
 """
 
 from typing import Any
@@ -70,11 +70,11 @@ def _walk_gaps(
 
 
 @kernel(inline=True)
-def _walk(sums: np.ndarray, keys: Any, n: int, values: np.ndarray, scale: float, shape: Any, like: Any) -> None:
-    if shape[0]:
-        _walk_blocks(sums, keys, n, values, scale, shape[0], like)
+def _walk(sums: np.ndarray, keys: Any, n: int, values: np.ndarray, scale: float, pattern: Any, like: Any) -> None:
+    if pattern[0]:
+        _walk_blocks(sums, keys, n, values, scale, pattern[0], like)
     else:
-        _walk_gaps(sums, keys, n, values, scale, shape[1], shape[2], like)
+        _walk_gaps(sums, keys, n, values, scale, pattern[1], pattern[2], like)
 
 
 @kernel(inline=True)
@@ -93,7 +93,7 @@ def project_scattered(
     n_features: int,
     n_components: int,
     scale: float,
-    shape: tuple[int, float, int],
+    pattern: tuple[int, float, int],
 ) -> bool:
     """For sparse rows. ``row_checks`` states the contract."""
     for row in range(len(indptr) - 1):
@@ -103,7 +103,13 @@ def project_scattered(
         for entry in range(first, end, 16):
             n = min(16, end - entry)
             _walk(
-                sums, keys_of(stream, simd.load_first(indices, entry, n, SIXTEEN)), n, data[entry:], scale, shape, _ONE
+                sums,
+                keys_of(stream, simd.load_first(indices, entry, n, SIXTEEN)),
+                n,
+                data[entry:],
+                scale,
+                pattern,
+                _ONE,
             )
         # The values are checked too, because one whose feature is dropped leaves no trace in the sums.
         finite = all_finite(sums, 0, n_components) and all_finite(data, first, end)
@@ -114,7 +120,7 @@ def project_scattered(
 
 @kernel
 def project_dense_scattered(
-    rows: np.ndarray, out: np.ndarray, stream: int, scale: float, shape: tuple[int, float, int], sums: np.ndarray
+    rows: np.ndarray, out: np.ndarray, stream: int, scale: float, pattern: tuple[int, float, int], sums: np.ndarray
 ) -> None:
     """For dense rows, which are transposed a tile at a time. ``sums`` is scratch for ``ROWS_AT_ONCE`` rows."""
     tile = stack_array(_TILE_SIZE, out.dtype)
@@ -129,7 +135,7 @@ def project_dense_scattered(
                 for feature in range(n):
                     value = rows[np.uintp(first_row + row), np.uintp(first + feature)]
                     tile[np.uintp(feature * ROWS_AT_ONCE + row)] = value
-            _walk(sums, keys_of(stream, simd.lane_numbers(SIXTEEN) + first), n, tile, scale, shape, _ROWS)
+            _walk(sums, keys_of(stream, simd.lane_numbers(SIXTEEN) + first), n, tile, scale, pattern, _ROWS)
         for first in range(0, out.shape[1], 16):
             for row in range(height):
                 for column in range(first, min(first + 16, out.shape[1])):
