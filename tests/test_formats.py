@@ -7,6 +7,7 @@ import os
 import pickle
 import shutil
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 
 import anndata
 import h5py
@@ -15,6 +16,7 @@ import pandas as pd
 import pytest
 import scipy.io
 import scipy.sparse
+import threadpoolctl
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
@@ -22,6 +24,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.datasets import dump_svmlight_file
 
 import dimfold
+from dimfold._matrix.formats import tables
 
 
 def dense(path, **options):
@@ -281,6 +284,12 @@ def test_real_tables(data):
     assert_array_equal(dense(data / "pitprops.csv"), np.loadtxt(data / "pitprops.csv", delimiter=",", skiprows=1))
 
 
+@pytest.fixture(params=["one run", "a run for each line"])
+def runs(request, monkeypatch):
+    if request.param != "one run":
+        monkeypatch.setattr(tables, "_RUN_CHARACTERS", 1)
+
+
 TABLE = [[1.5, np.nan], [-2, 4000], [0.25, 7]]
 
 
@@ -303,7 +312,7 @@ TABLE = [[1.5, np.nan], [-2, 4000], [0.25, 7]]
         "# made by hand\na|b\n1.5|\n-2|4000\n0.25|7\n",
     ],
 )
-def test_tables_as_people_save_them(tmp_path, text):
+def test_tables_as_people_save_them(tmp_path, text, runs):
     (path := tmp_path / "a.csv").write_bytes(text.encode())
     assert_array_equal(dense(path), TABLE)
     assert list(dimfold.open_matrix(path).columns) == ["a", "b"]
@@ -316,6 +325,10 @@ def test_tables_as_people_save_them(tmp_path, text):
         ('a,b\n1,"1,234"\n3,"5,678"\n', "line 2 has '1,234'"),
         ("a,b\n1,12%\n3,15%\n", "line 2 has '12%'"),
         ("a,b,c\n1,2,3\n4,5,6\n7,8", "line 4.* 2 cells"),
+        ("a,b,c\n1,2,3\n4,5\n6,7,8,9\n1,2,3\n", "line 3.* 2 cells"),
+        ("a b c\n1 2 3\n 4 5\n6 7 8\n", "line 3.* 2 cells"),
+        ('n,a\n"two\nlines",1\n\nx,2\ny,1.0.5\n', "line 6 has '1.0.5'"),
+        ("a;b\n1,5;2\n3;4.5\n", "line 3 has '4.5'"),
         ("n,a\nx,1\ny,2\nTotal,3\n", "line 4 is labelled 'Total'"),
         ("about 1,2.5,3\n4,5,9\n7,8,1\n", "'about 1' among numbers"),
         ("country,2019,2020\nPeru,1.5,2\nChad,3,4\n", "header=True or header=False"),
@@ -324,7 +337,7 @@ def test_tables_as_people_save_them(tmp_path, text):
         ("n,a\nJos\udce9,1\n", "not UTF-8"),
     ],
 )
-def test_unclear_tables_are_refused_with_the_cause(tmp_path, text, message):
+def test_unclear_tables_are_refused_with_the_cause(tmp_path, text, message, runs):
     (path := tmp_path / "a.csv").write_bytes(text.encode(errors="surrogateescape"))
     with pytest.raises(ValueError, match=message):
         dense(path)
@@ -345,3 +358,36 @@ def test_what_pandas_writes_comes_back_exactly(tmp_path_factory, X, marks, index
     path = tmp_path_factory.mktemp("table") / "a.csv.gz"
     pd.DataFrame(X).add_prefix("x").to_csv(path, sep=marks[0], decimal=marks[1], index=index)
     assert_array_equal(dense(path), X)
+
+
+@pytest.mark.parametrize(("separator", "decimal"), [(",", "."), (";", ","), (" ", ".")])
+@pytest.mark.parametrize("quote", ["", '"'])
+def test_table_cells_are_rounded_as_python_rounds_them(tmp_path, separator, decimal, quote):
+    words = ["9007199254740993", "9007199254740993.0000000000000000001", "2.2250738585072011e-308", "2.47e-324"]
+    words += ["2.48e-324", "1.7976931348623158E+308", "1e999", "-1e-999", "+.5", "5.", "007", "1" * 400, "-Infinity"]
+    lines = [f"{quote}{word.replace('.', decimal)}{quote}{separator}1\n" for word in words]
+    (path := tmp_path / "a.csv").write_text(f"a{separator}b\n" + "".join(lines))
+    assert_array_equal(dense(path)[:, 0], [float(word) for word in words])
+
+
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_NONNUMERIC, csv.QUOTE_ALL])
+def test_a_long_table_with_labels_and_gaps(tmp_path, quoting):
+    rng = np.random.default_rng(0)
+    X = np.where(rng.random((9000, 3)) < 0.2, np.nan, rng.standard_normal((9000, 3)))
+    frame = pd.DataFrame(X, columns=["a", "b", "c"])
+    frame.insert(1, "note", [f"n\u00e9 {row}" if row != 4000 else 'a, "b"\nc' for row in range(len(X))])
+    frame.to_csv(path := tmp_path / "a.csv", quoting=quoting)
+    assert_array_equal(dense(path), X)
+    with open(path, "a") as file:
+        file.write("9000,1,x,2%,3\n")
+    with pytest.raises(ValueError, match="line 9003 has '2%' in column 'b'"):
+        dense(path)
+
+
+def test_concurrent_readers_leave_scipys_thread_setting_as_it_was(tmp_path):
+    X = np.random.default_rng(0).random((2000, 20))
+    paths = [write_sample(tmp_path / name, X) for name in ("a.csv", "a.mtx")]
+    with threadpoolctl.threadpool_limits(7, user_api="scipy"), ThreadPoolExecutor(4) as pool:
+        for result in pool.map(dense, 6 * paths):
+            assert_allclose(result, X, rtol=1e-15)
+        assert [info["num_threads"] for info in threadpoolctl.threadpool_info() if info["user_api"] == "scipy"] == [7]

@@ -16,6 +16,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
+import numpy as np
+
 _DECOMPRESSORS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ\0": lzma.open}
 # How the readers' libraries report a damaged file.
 _FAULTS = (ValueError, EOFError, KeyError, OverflowError, OSError, RuntimeError, SyntaxError, tokenize.TokenError)
@@ -80,6 +82,11 @@ class File:
     def chunks(self) -> Iterator[bytes]:
         with self.open_plain() as stream:
             yield from iter(lambda: stream.read(1 << 18), b"")
+
+
+def count_byte(text: bytes, byte: bytes) -> int:
+    """Several times faster than ``bytes.count``."""
+    return int(np.count_nonzero(np.frombuffer(text, np.uint8) == ord(byte)))
 
 
 def optional(module: str) -> Any:

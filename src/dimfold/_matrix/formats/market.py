@@ -1,18 +1,16 @@
 """Matrix Market files, and the folders of them that Cell Ranger writes."""
 
 import codecs
-import functools
 import io
 from functools import partial
 from pathlib import Path
 from typing import IO, Any, NoReturn
 
 import numpy as np
-import threadpoolctl
 
 from dimfold._kernels.job import Job
 from dimfold._matrix.formats.files import File
-from dimfold._matrix.formats.number_lines import count_lines
+from dimfold._matrix.formats.number_lines import count_lines, parser_threads
 from dimfold._matrix.sources.base import Source
 from dimfold._matrix.sources.loaded import Content, Loaded
 from dimfold._matrix.sources.rows import as_rows
@@ -78,17 +76,12 @@ class _Screened(io.RawIOBase):
         return count
 
 
-@functools.cache
-def _parser_threads() -> threadpoolctl.ThreadpoolController:
-    return threadpoolctl.ThreadpoolController().select(user_api="scipy")
-
-
 def _load(
     file: File, fields: tuple[type, ...], n_lines: int, transposed: bool, columns: np.ndarray | None, job: Job
 ) -> Content:
     import scipy.io
 
-    with file.open_plain() as stream, _parser_threads().limit(limits=job.threads_for(file.size / 20)):
+    with file.open_plain() as stream, parser_threads(job.threads_for(file.size / 20)):
         screened = _Screened(stream, fields, n_lines)
         try:
             matrix: Any = scipy.io.mmread(io.BufferedReader(screened, _CHUNK_BYTES), spmatrix=False)

@@ -1,11 +1,17 @@
-"""Checking that each line of text holds exactly the numbers that it should, by a finite automaton."""
+"""Lines of numbers. SciPy's Matrix Market parser is fast and exact but lax, so a finite automaton checks them first."""
 
+import contextlib
 import functools
+import io
+import threading
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import threadpoolctl
 
 from dimfold._kernels.jit import kernel
+from dimfold._matrix.formats.files import count_byte
 
 _DIGITS, _LETTERS = b"0123456789", b"nNaAiIfFtTyY"  # of nan and infinity
 # From each part of a number, the bytes that may follow and the part that they begin.
@@ -25,6 +31,9 @@ _GRAMMARS: dict[type, dict[str, dict[bytes, str]]] = {
 }
 _COMPLETE_PARTS = ("whole", "fraction", "exponent", "word")
 _FAULT, _LINE_DONE, _LINE_START = range(3)
+_NEWLINE, _SPACE, _ZERO = b"\n 0"
+_COLUMN_HEADER = b"%%%%MatrixMarket matrix array real general\n%d 1\n"
+_limiting = threading.Lock()
 
 
 @functools.cache
@@ -45,26 +54,99 @@ def _transitions(fields: tuple[type, ...]) -> np.ndarray:
 
 
 @kernel(inline=True)
-def _advance(table: Any, state: Any, text: Any, at: int, end: int) -> Any:
-    return table[state, text[np.uintp(min(at, end - 1))]]
+def _finish(table: Any, state: Any, text: Any) -> int:
+    """How many lines end in ``text``, or a very negative number after a fault."""
+    count = 0
+    for at in range(len(text)):
+        state = table[state, text[at]]
+        count += state == _LINE_DONE
+    return -(2**60) if state == _FAULT else count
 
 
 @kernel
-def _count_lines(text: Any, cuts: Any, longest: int, table: Any) -> int:
-    """Four runs of whole lines advance together, since each byte waits for the last. One that ends repeats "\\n"."""
+def _count_lines(text: Any, cuts: Any, table: Any) -> int:
+    """Four runs of whole lines advance together, since each byte waits for the last. Negative after a fault."""
+    p, q, r, s = text[: cuts[0]], text[cuts[0] : cuts[1]], text[cuts[1] : cuts[2]], text[cuts[2] :]
     a = b = c = d = np.uint8(_LINE_START)
-    count = 0
-    for step in range(longest):
-        a, b = _advance(table, a, text, step, cuts[0]), _advance(table, b, text, cuts[0] + step, cuts[1])
-        c, d = _advance(table, c, text, cuts[1] + step, cuts[2]), _advance(table, d, text, cuts[2] + step, cuts[3])
+    count, shortest = 0, min(len(p), len(q), len(r), len(s))
+    for at in range(shortest):
+        a, b, c, d = table[a, p[at]], table[b, q[at]], table[c, r[at]], table[d, s[at]]
         count += (a == _LINE_DONE) + (b == _LINE_DONE) + (c == _LINE_DONE) + (d == _LINE_DONE)
-    return -1 if min(a, b, c, d) == _FAULT else count
+    for state, run in ((a, p), (b, q), (c, r), (d, s)):
+        count += _finish(table, state, run[shortest:])
+    return count
 
 
 def count_lines(text: bytes, fields: tuple[type, ...]) -> int | None:
     """How many lines are not blank, or None unless each of those holds one number for each of ``fields``."""
     text += b"\n" * (not text.endswith(b"\n"))
-    cuts = tuple(text.index(b"\n", (len(text) - 1) * quarter // 4) + 1 for quarter in (1, 2, 3, 4))
-    longest = max(end - first for first, end in zip((0, *cuts), cuts, strict=False))
-    count = _count_lines(np.frombuffer(text, np.uint8), cuts, longest, _transitions(fields))
+    cuts = tuple(text.index(b"\n", (len(text) - 1) * quarter // 4) + 1 for quarter in (1, 2, 3))
+    count = _count_lines(np.frombuffer(text, np.uint8), cuts, _transitions(fields))
     return None if count < 0 else count
+
+
+@functools.cache
+def _parser_pool() -> threadpoolctl.ThreadpoolController:
+    import scipy.io
+
+    scipy.io.mminfo(io.BytesIO(_COLUMN_HEADER % 1))  # loads the library, so that it can be found
+    return threadpoolctl.ThreadpoolController().select(user_api="scipy")
+
+
+@contextlib.contextmanager
+def parser_threads(count: int) -> Iterator[None]:
+    """SciPy has one setting for the process. A second caller leaves it alone, or would restore the first one's."""
+    with contextlib.ExitStack() as stack:
+        if _limiting.acquire(blocking=False):
+            stack.callback(_limiting.release)
+            stack.enter_context(_parser_pool().limit(limits=count))
+        yield
+
+
+@functools.cache
+def _finite_number(decimal: str) -> np.ndarray:
+    """The transitions for one number in digits, with this decimal mark."""
+    table = _transitions((float,)).copy()
+    table[:, list(_LETTERS)] = _FAULT
+    table[:, [ord("."), ord(decimal)]] = table[:, [ord(decimal), ord(".")]]
+    return table
+
+
+@kernel(inline=True)
+def _is_digit(byte: Any) -> Any:
+    return np.uint8(byte - _ZERO) < 10
+
+
+@kernel
+def _move_words(text: Any, table: Any, is_number: Any, words: Any) -> Any:
+    """Move each line that is not a number to ``words``, and leave it blank. Return how many bytes were moved."""
+    end = n_moved = np.uintp(0)
+    for line in range(len(is_number)):
+        start, state, byte = end, np.uint8(_LINE_START), np.uint8(0)
+        while byte != _NEWLINE:
+            byte = text[end]
+            state = table[state, byte]
+            end += np.uintp(1)
+            while _is_digit(byte) and _is_digit(text[end]):  # a further digit leaves the state as it is
+                end += np.uintp(1)
+        is_number[line] = state == _LINE_DONE
+        if state != _LINE_DONE:
+            for at in range(start, end):
+                words[n_moved], text[at] = text[at], _SPACE
+                n_moved += np.uintp(1)
+            text[end - np.uintp(1)] = _NEWLINE
+    return n_moved
+
+
+def read_numbers(text: bytes, decimal: str) -> tuple[np.ndarray, list[str]]:
+    """The number on each of some whole lines, NaN where it holds anything else; and those other lines."""
+    import scipy.io
+
+    numbers, words, is_number = bytearray(text), np.empty(len(text), np.uint8), np.empty(count_byte(text, b"\n"), bool)
+    n_moved = _move_words(np.frombuffer(numbers, np.uint8), _finite_number(decimal), is_number, words)
+    values = np.full(len(is_number), np.nan)
+    if count := np.count_nonzero(is_number):
+        column = _COLUMN_HEADER % count + numbers.replace(b",", b".").replace(b"+", b"")  # SciPy refuses +1
+        with parser_threads(1):
+            values[is_number] = scipy.io.mmread(io.BytesIO(column), spmatrix=False)[:, 0]
+    return values, str(words[:n_moved].data, "utf-8").split("\n")[:-1]

@@ -5,20 +5,22 @@ import csv
 import io
 import itertools
 import re
-import warnings
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from dimfold._kernels.job import Job
-from dimfold._matrix.formats.files import File, optional
+from dimfold._matrix.formats.files import File, count_byte
+from dimfold._matrix.formats.number_lines import read_numbers
 from dimfold._matrix.sources.base import Source
 from dimfold._matrix.sources.loaded import Content, Loaded
 
 _SAMPLE_CHARACTERS = 30_000
-_MISSING = ["", "NA", "N/A", "NaN", "NULL", "None", "#N/A", "<NA>", "-nan", "?"]
-_MISSING_FOLDED = {word.lower() for word in _MISSING}
+_RUN_CHARACTERS = 1 << 17
+_ALL_BYTES = bytes(range(256))
+_MISSING = {"", "na", "n/a", "nan", "null", "none", "#n/a", "<na>", "-nan", "?"}
 _TRUTHS = {"true": 1.0, "false": 0.0}
 _PLAIN = r"[+-]?(\d+{0}?\d*|{0}\d+)(e[+-]?\d+)?|[+-]?inf(inity)?"
 _NUMBERS = {mark: re.compile(_PLAIN.format(re.escape(mark)), re.IGNORECASE) for mark in ".,"}
@@ -53,7 +55,7 @@ def _value(cell: str, decimal: str) -> float | None:
     cell = cell.strip().lower().replace("\N{MINUS SIGN}", "-")
     if _NUMBERS[decimal].fullmatch(cell):
         return float(cell.replace(",", "."))
-    return np.nan if cell in _MISSING_FOLDED else _TRUTHS.get(cell)
+    return np.nan if cell in _MISSING else _TRUTHS.get(cell)
 
 
 def _is_number(cell: str, decimal: str) -> bool:
@@ -69,7 +71,7 @@ def _usual_width(records: list[list[str]]) -> int:
 
 def _separator(lines: list[str]) -> str:
     # A comma may be a decimal mark or part of a name, so it gives way to any other mark that splits most lines alike.
-    for separator in "\t;|, ":
+    for separator in [mark for mark in "\t;|, " if any(mark in line for line in lines)]:
         records = list(_records(lines, separator))
         n_split = sum(len(record) > 1 for record in records)
         if separator == " " and not any(_is_number(record[-1], ".") for record in records if len(record) > 1):
@@ -79,7 +81,7 @@ def _separator(lines: list[str]) -> str:
     return ","
 
 
-def _decimal_mark(cells: list[str], separator: str) -> str:
+def _decimal_mark(cells: list[str]) -> str:
     with_comma = [cell for cell in cells if "," in cell and _NUMBERS[","].fullmatch(cell)]
     # 1,234 alone could be a thousand and more, and is refused later.
     return "," if any(not re.fullmatch(r"[+-]?[1-9]\d{0,2},\d{3}", cell) for cell in with_comma) else "."
@@ -117,7 +119,7 @@ def _dialect(file: File, header: bool | None) -> _Dialect:
     separator = _separator([line for line in lines if not line.startswith("#")] or lines)
     records = list(_records((re.sub("^# ", "#\t", line) if separator == " " else line for line in lines), separator))
     width = _usual_width(records)
-    decimal = _decimal_mark([cell.strip() for record in records for cell in record], separator)
+    decimal = _decimal_mark([cell.strip() for record in records for cell in record])
 
     def is_preamble(record: list[str], following: list[str]) -> bool:
         filled = [cell for cell in record if cell.strip()]
@@ -151,115 +153,126 @@ def _dialect(file: File, header: bool | None) -> _Dialect:
     return _Dialect(separator, decimal, start, None, width)
 
 
-class _Body(io.TextIOBase):
-    """The rows of data, each with the right number of cells, as comma-separated text for pandas."""
-
-    def __init__(self, text: io.TextIOWrapper, dialect: _Dialect) -> None:
-        self._dialect = dialect
-        self._numbered = enumerate(text, 1)
-        self._skipped = 0
-        self.line_numbers: list[int] = []
-
-    def _cells(self, line: str) -> tuple[str, int, bool]:
-        """The whole record that starts with ``line``, how many cells it has, and whether all are empty."""
-        separator = self._dialect.separator
-        if '"' not in line and separator != " ":
-            return line, line.count(separator) + 1, not line.strip(f"{separator} \t\n")
-        cells: list[str] = next(_records(itertools.chain([line], (more for _, more in self._numbered)), separator), [])
-        written = io.StringIO()
-        csv.writer(written, delimiter=separator, lineterminator="\n").writerow(cells)
-        return written.getvalue(), len(cells), not "".join(cells).strip()
-
-    def read(self, size: int | None = -1) -> str:
-        dialect, lines, length = self._dialect, [], 0
-        for number, line in self._numbered:
-            line, n_cells, is_empty = self._cells(line)
-            self._skipped += 1
-            if is_empty or self._skipped <= dialect.n_skipped or (line[0] == "#" and n_cells != dialect.width):
-                continue
-            if n_cells > dialect.width and line.rstrip("\n").endswith(dialect.separator * (n_cells - dialect.width)):
-                line = line.rstrip("\n")[: dialect.width - n_cells] + "\n"
-            elif n_cells != dialect.width:
-                raise ValueError(
-                    f"line {number}, {line.strip()[:40]!r}, has {n_cells} cells, but most lines have {dialect.width}. "
-                    "The file may be cut short; otherwise complete or remove that line"
-                )
-            self.line_numbers.append(number)
-            lines.append(line)
-            if (length := length + len(line)) > 1 << 18:
-                break
-        return "".join(lines)
+def _plain_cells(lines: str, dialect: _Dialect) -> bytes | None:
+    """The cells of ``lines``, one to a line, if each line is a full row that can be split at every separator."""
+    separator, text = dialect.separator.encode(), f"\n{lines}".encode()
+    if b'"' in text:  # those around a whole cell, with no separator in it, mean nothing
+        text = re.sub(rb'"(?<=[%b\n]")([^"%b\n]*)"(?=[%b\n])' % (3 * (separator,)), lambda cell: cell[1], text)
+    marks = text.translate(None, _ALL_BYTES.translate(None, separator + b'\n\t"'))[1:]
+    row = separator * (dialect.width - 1) + b"\n"
+    if marks != row * (len(marks) // len(row)) or re.search(rb"\n[%b ]*\n" % separator, text):
+        return None
+    cells = text.replace(separator, b"\n")
+    return None if separator == b" " and b"\n\n" in cells else cells[1:]
 
 
-def _numbers(cells: Any, name: str, dialect: _Dialect, line_numbers: list[int]) -> np.ndarray | None:
-    """A column that pandas could not read as numbers: its values, or None if it holds labels."""
-    codes, uniques = cells.factorize()  # -1 for an empty cell
-    texts = [str(cell).strip() for cell in uniques]
-    values = [float(cell) if isinstance(cell, int | float) else _value(cell, dialect.decimal) for cell in uniques]
-    is_text = np.array([value is None for value in values] + [False])[codes]
-    numbers = np.array([np.nan if value is None else value for value in values] + [np.nan])[codes]
-    if not is_text.any():
-        return numbers
-    is_dressed = is_text & np.array([bool(_DRESSED.fullmatch(text)) for text in texts] + [False])[codes]
-    is_word = is_text & np.array([any(map(str.isalpha, text)) and text[0] != "#" for text in texts] + [False])[codes]
-    n_numbers = np.count_nonzero(~np.isnan(numbers) | is_dressed)
+def _record(line: str, following: Iterable[str], separator: str) -> tuple[list[str], int]:
+    """The cells of the record that starts with ``line``, and how many lines it takes: quotes may span several."""
+    if '"' not in line and separator != " ":
+        return line.removesuffix("\n").split(separator), 1
+    reader = _records(itertools.chain([line], following), separator)
+    return [cell.replace("\n", " ") for cell in next(reader, [])], reader.line_num
+
+
+def _runs(text: io.TextIOWrapper, dialect: _Dialect) -> Iterator[tuple[bytes, Sequence[int]]]:
+    """Runs of rows of data: their cells, one to a line, and the line of the file on which each row starts."""
+    first, width = 1, dialect.width
+    for _ in range(dialect.n_skipped):
+        first += _record(text.readline(), text, dialect.separator)[1]
+    while lines := text.read(_RUN_CHARACTERS) + text.readline():
+        lines += "\n" * (not lines.endswith("\n"))
+        if (plain := _plain_cells(lines, dialect)) is not None:
+            n_lines = count_byte(plain, b"\n") // width
+            yield plain, range(first, first + n_lines)
+            first += n_lines
+            continue
+        rows, starts, run = [], [], io.StringIO(lines)
+        for line in run:
+            cells, n_lines = _record(line, itertools.chain(run, text), dialect.separator)
+            if "".join(cells).strip() and (len(cells) == width or not cells[0].startswith("#")):
+                if len(cells) < width or any(cells[width:]):
+                    raise ValueError(
+                        f"line {first}, {line.strip()[:40]!r}, has {len(cells)} cells, but most lines have {width}. "
+                        "The file may be cut short; otherwise complete or remove that line"
+                    )
+                rows.append("\n".join(cells[:width]))
+                starts.append(first)
+            first += n_lines
+        if rows:
+            yield "\n".join([*rows, ""]).encode(), starts
+
+
+class _Texts(NamedTuple):
+    """The cells of a column that are neither numbers nor missing."""
+
+    first_line: int
+    cells: list[str]
+
+
+def _read_body(file: File, dialect: _Dialect) -> tuple[np.ndarray, dict[int, _Texts]]:
+    """All rows, with NaN for text, and that text by column."""
+    blocks, texts, width = [], dict[int, _Texts](), dialect.width
+    with _text(file) as text:
+        for cells, starts in _runs(text, dialect):
+            values, words = read_numbers(cells, dialect.decimal)
+            places = np.flatnonzero(np.isnan(values))
+            meanings = {word: _value(word, dialect.decimal) for word in set(words)}
+            values[places] = list(map(meanings.get, words))
+            blocks.append(values.reshape(-1, width))
+            last_row = list(itertools.compress(words[-width:], places[-width:] >= len(values) - width))
+            if stripped := {word: word.strip() for word, meaning in meanings.items() if meaning is None}:
+                for place, word in zip(places.tolist(), words, strict=True):
+                    if word in stripped:
+                        if place % width not in texts:
+                            texts[place % width] = _Texts(starts[place // width], [])
+                        texts[place % width].cells.append(stripped[word])
+    if not blocks:
+        raise ValueError("it holds no rows of numbers")
+    if total := next((word for word in last_row if _TOTAL.fullmatch(word.strip())), None):
+        raise ValueError(f"line {starts[-1]} is labelled {total!r}, not as a sample. Remove that line")
+    return np.concatenate(blocks), texts
+
+
+def _check_labels(texts: _Texts, values: np.ndarray, name: str, decimal: str) -> None:
+    """Refuse a column with text in it, unless it holds labels."""
+    n_plain = np.count_nonzero(~np.isnan(values))
+    n_numbers = n_plain + sum(map(bool, map(_DRESSED.fullmatch, texts.cells)))
+    if not n_numbers:
+        return
     # Labels that happen to be numbers are few, and come among many different words.
-    if n_numbers and (len(set(codes[is_word & ~is_dressed])) < 3 or 2 * n_numbers >= np.count_nonzero(codes >= 0)):
-        row = int(is_text.argmax())
+    words = {cell for cell in texts.cells if any(map(str.isalpha, cell)) and cell[0] != "#"}
+    if sum(not _DRESSED.fullmatch(word) for word in words) < 3 or 2 * n_numbers >= n_plain + len(texts.cells):
         raise ValueError(
-            f"line {line_numbers[row]} has {texts[codes[row]]!r} in column {name}, which holds numbers. Write it as a "
-            f"plain number such as 1234{dialect.decimal}5, or leave the cell empty if it is unknown. "
+            f"line {texts.first_line} has {texts.cells[0]!r} in column {name}, which holds numbers. Write it as a "
+            f"plain number such as 1234{decimal}5, or leave the cell empty if it is unknown. "
             "If the column holds labels, end its name with _id"
         )
-    return None
 
 
 def _load(file: File, dialect: _Dialect, _: Job) -> Content:
-    pandas = optional("pandas")
-    with _text(file) as text, warnings.catch_warnings(action="ignore", category=pandas.errors.DtypeWarning):
-        body = _Body(text, dialect)
-        frame = pandas.read_csv(
-            body,
-            sep=dialect.separator,
-            decimal=dialect.decimal,
-            names=range(dialect.width),
-            skipinitialspace=dialect.separator != " ",
-            skip_blank_lines=False,
-            na_values=_MISSING,
-            keep_default_na=False,
-            # From 3.1 on, pandas always reads exactly, and warns of this option.
-            **{"float_precision": "round_trip"} if np.lib.NumpyVersion(pandas.__version__) < "3.1.0" else {},
-        )
-    if not len(frame):
-        raise ValueError("it holds no rows of numbers")
-    data = {}
-    for number, cells in frame.items():
-        name = "" if dialect.names is None else dialect.names[number]
-        if isinstance(last := cells.iloc[-1], str) and _TOTAL.fullmatch(last.strip()):
-            raise ValueError(f"line {body.line_numbers[-1]} is labelled {last!r}, not as a sample. Remove that line")
-        if dialect.names is not None and number == 0 and not name:  # row names, as pandas and R write them
+    rows, texts = _read_body(file, dialect)
+    names, kept = dialect.names, []
+    for number, values in enumerate(rows.T):
+        name = "" if names is None else names[number]
+        if names is not None and number == 0 and not name:  # row names, as pandas and R write them
             continue
-        if _LABEL_NAME.fullmatch(name) and (cells.dtype.kind != "f" or not (cells % 1).any()):
+        if _LABEL_NAME.fullmatch(name) and (number in texts or not (np.floor(values) < values).any()):
             continue
-        title = repr(name) if name else str(number + 1)
-        values = cells.to_numpy() if cells.dtype.kind in "biuf" else _numbers(cells, title, dialect, body.line_numbers)
-        if values is not None:
-            data[number] = values
-    # Spreadsheets pad a table with empty columns that have no name.
-    for number in [number for number in data if dialect.names is not None and not dialect.names[number]]:
-        if np.isnan(data[number]).all():
-            del data[number]
-    while dialect.names is None and data and np.isnan(data[max(data)]).all():
-        del data[max(data)]
-    if not data:
+        if number in texts:
+            _check_labels(texts[number], values, repr(name) if name else str(number + 1), dialect.decimal)
+        elif names is None or name or not np.isnan(values).all():  # spreadsheets pad with unnamed, empty columns
+            kept.append(number)
+    while names is None and kept and np.isnan(rows[:, kept[-1]]).all():
+        kept.pop()
+    if not kept:
         raise ValueError("it holds no column of numbers")
-    rows = np.stack(list(data.values()), axis=1, dtype=np.float64)
-    return Content(rows, None if dialect.names is None else np.array([dialect.names[n] for n in data], dtype=object))
+    rows = rows if len(kept) == dialect.width else rows.take(kept, axis=1)
+    return Content(rows, None if names is None else np.array(names, dtype=object)[kept])
 
 
 def open_table(file: File, header: bool | None) -> Source:
     with file.reading():
         dialect = _dialect(file, header)
-        n_lines = 1 + sum(max(chunk.count(b"\n"), chunk.count(b"\r")) for chunk in file.chunks())
-    # Each cell is in pandas' pieces, in its table and in the result; a line has its number and perhaps a label.
+        n_lines = 1 + sum(max(count_byte(chunk, b"\n"), count_byte(chunk, b"\r")) for chunk in file.chunks())
+    # Each cell is in its block and in the result, with room for the text being read; a line may have a label.
     return Loaded(file, partial(_load, file, dialect), n_lines * (24 * dialect.width + 120))
