@@ -22,6 +22,8 @@ from dimfold._matrix.sources.stored import CsrArrays, DenseArrays, Stored, check
 
 # The lengths of the name and of the extra field, which end the 30 bytes of a zip member's local header.
 _LOCAL_HEADER = struct.Struct("<26xHH")
+# zipfile copies what it reads, so that should stay in the cache.
+_UNZIPPED_AT_ONCE = 1 << 18
 
 
 class _Array:
@@ -47,10 +49,8 @@ class _Array:
         row_bytes = math.prod(shape[1:]) * self.dtype.itemsize
         if self._stream.tell() != (position := self._start + rows.start * row_bytes):
             self._stream.seek(position)
-        if isinstance(self._stream, zipfile.ZipExtFile):  # whose readinto would copy once more
-            part = np.frombuffer(self._stream.read(shape[0] * row_bytes), self.dtype).reshape(shape)
-        else:
-            fill(self._stream, part := self._allocate(shape, self.dtype))
+        part = self._allocate(shape, self.dtype)
+        fill(self._stream, part, _UNZIPPED_AT_ONCE if isinstance(self._stream, zipfile.ZipExtFile) else None)
         self._file.check()
         return part
 

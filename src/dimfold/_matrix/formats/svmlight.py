@@ -4,7 +4,7 @@ import codecs
 from functools import partial
 
 from dimfold._kernels.job import Job
-from dimfold._matrix.formats.files import File, optional
+from dimfold._matrix.formats.files import File, count_byte, optional
 from dimfold._matrix.sources.base import Source
 from dimfold._matrix.sources.loaded import Content, Loaded
 
@@ -25,5 +25,5 @@ def _load(file: File, n_features: int | None, zero_based: bool, _: Job) -> Conte
 def open_svmlight(file: File, n_features: int | None, zero_based: bool) -> Source:
     with file.reading():
         # An entry is a value and a 64-bit index, in arrays that grow; a line has a tuple of labels.
-        peak = sum(28 * chunk.count(b":") + 100 * chunk.count(b"\n") for chunk in file.chunks())
+        peak = sum(28 * count_byte(chunk, b":") + 100 * count_byte(chunk, b"\n") for chunk in file.chunks())
     return Loaded(file, partial(_load, file, n_features, zero_based), peak)

@@ -124,7 +124,7 @@ class Source(abc.ABC):
         with Job() as job:
             at_once = self.is_measured and self.is_sparse and self.exact_bytes < math.inf
             if self.is_measured and self.is_sparse:  # refused here if it cannot fit
-                job.new_result(((1 if at_once else 2) * self.n_entries * self.form.entry_bytes,), np.uint8)
+                job.check_result(((1 if at_once else 2) * self.n_entries * self.form.entry_bytes,), np.uint8)
             reader = self.read(job, int(self.exact_bytes) + _LEAST_BLOCK_BYTES if at_once else None)
             blocks = [rows if scipy.sparse.issparse(rows) else scipy.sparse.csr_array(rows) for rows in reader]
         return tidy_copy(stack(blocks or [self.form._replace(is_sparse=True).empty()]))

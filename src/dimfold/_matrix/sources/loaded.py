@@ -67,6 +67,10 @@ class Loaded(Source):
     def columns(self) -> np.ndarray | None:
         return self._loaded().columns
 
+    def tocsr(self) -> Any:
+        self._loaded()  # so that its size is known, and it is copied in one piece
+        return super().tocsr()
+
     def stream(self, job: Job, n_bytes: int) -> Reader:
         rows = self.content(job).rows
         with job.holding(size_in_bytes(rows), f"Holding {self.file.path.name}"):

@@ -64,11 +64,11 @@ class Scratch:
         return array
 
 
-def fill(file: Any, array: np.ndarray) -> None:
+def fill(file: Any, array: np.ndarray, most_at_once: int | None = None) -> None:
     """Read all of a contiguous ``array``, which one call does not promise."""
     rest = array.reshape(-1).view(np.uint8).data
     while len(rest):
-        if not (count := file.readinto(rest)):
+        if not (count := file.readinto(rest[:most_at_once])):
             raise EOFError("it ends too early")
         rest = rest[count:]
 
