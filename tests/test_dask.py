@@ -42,13 +42,25 @@ def never_gathered(monkeypatch):
 
 
 @pytest.mark.parametrize("kind", ["dense", "sparse tiles"])
-def test_a_small_array_in_this_process_is_computed_only_a_few_times(dense, kind):
+def test_a_small_array_in_this_process_is_computed_once(dense, kind):
     calls = []
     array = chunked(dense, kind)
     array = array.map_blocks(lambda chunk: calls.append(1) or chunk, meta=array._meta)
-    pca = dimfold.PCA(3, solver="lanczos").fit(array)
-    assert len(calls) <= 2 * array.npartitions + 1 < pca.n_passes_ * array.npartitions
+    dimfold.PCA(3, solver="lanczos").fit_transform(array).compute()
+    assert len(calls) <= array.npartitions + 1
     check_decompositions(array, dense)
+    out = np.empty((60, 3))
+    assert dimfold.TruncatedSVD(3, solver="lanczos").fit_transform(array.T, out=out) is out
+    u, s, _ = np.linalg.svd(dense.T, full_matrices=False)
+    assert_allclose(abs(out), abs(u * s)[:, :3], atol=1e-4)
+
+
+def test_an_array_that_would_fill_max_memory_is_not_kept(dense):
+    calls = []
+    array = da.from_array(dense, (300, -1)).map_blocks(lambda chunk: calls.append(1) or chunk, meta=dense[:0])
+    pca = dimfold.PCA(3, max_memory=6 * dense.nbytes).fit(array)
+    assert len(calls) >= 2 * array.npartitions
+    assert_allclose(pca.singular_values_, np.linalg.svd(dense - dense.mean(axis=0), compute_uv=False)[:3])
 
 
 @pytest.mark.parametrize("kind", ["dense", "dense tiles", "sparse", "sparse tiles", "undeclared"])
@@ -107,9 +119,7 @@ def test_refusals(dense):
         dimfold.PCA(2).fit(chunked(spoilt, "sparse"))
 
 
-@pytest.mark.parametrize("gathered", [0, 10**9])
-def test_chunks_that_change_between_passes_are_an_error(dense, monkeypatch, gathered):
-    monkeypatch.setattr(dask_arrays, "_MOST_GATHERED_BYTES", gathered)
+def test_chunks_that_change_between_passes_are_an_error(dense, never_gathered):
     rng = np.random.default_rng(0)
     noisy = da.from_array(dense, (300, -1)).map_blocks(lambda chunk: chunk * rng.random(), meta=dense[:0])
     with pytest.raises(ValueError, match="changed between passes"):

@@ -44,6 +44,20 @@ def refuse_dask(name: str = "X") -> TypeError:
     )
 
 
+class _Keeper:
+    """The (first row, checked chunk) pairs of a pass in this process, unless they exceed ``limit`` bytes."""
+
+    def __init__(self, limit: int) -> None:
+        self.chunks: list[tuple[int, Block]] = []
+        self._room = limit
+
+    def add(self, first: int, block: Block, n_bytes: int) -> None:
+        self.chunks.append((first, block))
+        self._room -= n_bytes
+        if self._room < 0:
+            self.chunks.clear()
+
+
 class _Pass:
     """All that the tasks of one pass share. It is one node of the graph, so it reaches each worker once."""
 
@@ -51,6 +65,7 @@ class _Pass:
         self.function, self.options, self.checks = function, options, matrix.checks
         self.form = Form(matrix.shape[1], matrix.dtype, True)
         self.max_memory = matrix.job.given_memory  # None is measured on the worker
+        self.keeper: _Keeper | None = None
 
     def bind(self, job: Job, first: int, end: int, chunks: list[Any], is_sparse: bool | None) -> InMemory:
         name = f"The chunk of rows {first} to {end - 1}"
@@ -92,7 +107,13 @@ def _reduce_chunk(is_sparse: bool, first: int, end: int, sides: Any, shared: _Pa
     with Job(1, shared.max_memory) as job:
         matrix = shared.bind(job, first, end, chunks, is_sparse)
         total = matrix.reduce(partial(_from_row, first, shared.function), sides=sides, **shared.options)
+    if shared.keeper is not None:
+        shared.keeper.add(first, matrix.block, _size_in_bytes(matrix))
     return total, *_fingerprint(matrix.block, first)
+
+
+def _size_in_bytes(matrix: Matrix) -> int:
+    return matrix.n_entries * Form(matrix.shape[1], matrix.dtype, matrix.is_sparse).entry_bytes + 8 * matrix.shape[0]
 
 
 def _fingerprint(block: Block, first: int) -> tuple[int, int]:
@@ -100,12 +121,6 @@ def _fingerprint(block: Block, first: int) -> tuple[int, int]:
     values = block if isinstance(block, np.ndarray) else block.data[block.entries]
     sample = np.ascontiguousarray(values[:: 1 + values.size // 10_000])
     return count_entries(block), zlib.crc32(sample.data, first & 0xFFFFFFFF)
-
-
-def _fetch_chunk(is_sparse: bool, first: int, end: int, _: Any, shared: _Pass, chunks: list[Any]) -> Any:
-    with Job(1, shared.max_memory) as job:
-        block = shared.bind(job, first, end, chunks, is_sparse).block
-    return block if isinstance(block, np.ndarray) else block.tocsr(), *_fingerprint(block, first)
 
 
 def _combine_parts(combine: Callable[[T, T], T], parts: list[tuple[T, int, int]]) -> tuple[T, int, int]:
@@ -137,7 +152,7 @@ class DaskMatrix(Matrix):
         self.shape, self.dtype = (int(X.shape[0]), int(X.shape[1])), result_dtype(X.dtype)
         self._bounds = [0, *itertools.accumulate(map(int, X.chunks[0]))]
         self._seen: tuple[int, int] | None = None  # the count of entries and the checksum of the last pass
-        self._gathered: InMemory | None = None
+        self._kept: list[Block] = []  # all chunks, if the first pass found them small
 
     @lazy_property
     def _first_chunk(self) -> tuple[bool, float]:
@@ -159,13 +174,13 @@ class DaskMatrix(Matrix):
 
     @property
     def read_cost(self) -> float:  # type: ignore[override]
-        if self._is_worth_gathering():
+        if self._kept:
             return 0.0
         return _ENTRY_COST + _CHUNK_COSTS[self._runs_here] * (len(self._bounds) + 4) / max(1, self.n_entries)
 
     @property
     def sum_cost(self) -> float:  # type: ignore[override]
-        return 0.0 if self._is_worth_gathering() else _SUM_COSTS[self._runs_here] * (len(self._bounds) - 1)
+        return 0.0 if self._kept else _SUM_COSTS[self._runs_here] * (len(self._bounds) - 1)
 
     @lazy_property
     def _runs_here(self) -> bool:
@@ -174,26 +189,13 @@ class DaskMatrix(Matrix):
 
         return dask.base.get_scheduler(collections=[self._array]) in (dask.threaded.get, dask.get)
 
-    def _is_worth_gathering(self) -> bool:
-        """Whether the first pass found the array so small that scheduling its chunks takes longer than using them."""
-        if self._gathered is not None or self._seen is None:
-            return self._gathered is not None
-        size = self._size()
-        return self._runs_here and size < _MOST_GATHERED_BYTES and self.job.fits(8 * size)
-
-    def _size(self) -> int:
-        return self.n_entries * Form(self.shape[1], self.dtype, self.is_sparse).entry_bytes + 8 * self.shape[0]
-
-    def _gather(self) -> InMemory:
-        if self._gathered is None:
-            self.job.hold(self._size(), "Holding the Dask array")
-            name, layer = self._layer(partial(_fetch_chunk, self.is_sparse), _Pass(self, None, {}), ())
-            parts = self._run(name, layer | {name: (tuple, list(layer)[1:])}, name)
-            blocks, counts, checksums = zip(*parts, strict=True)
-            self._compare(sum(counts), sum(checksums))
-            self._gathered = InMemory(checked_block(stack(blocks), self.job, **self.checks), self.job)
-            self.n_passes -= 1
-        return self._gathered
+    @lazy_property
+    def _gathered(self) -> InMemory:
+        """The kept chunks as one block, since scheduling them would take longer than using them."""
+        rows = stack([block if isinstance(block, np.ndarray) else block.tocsr() for block in self._kept])
+        matrix = InMemory(checked_block(rows, self.job, **self.checks), self.job)
+        self._kept = [matrix.block]
+        return matrix
 
     def _run(self, name: str, layer: dict[Any, Any], key: Any) -> Any:
         from dask.delayed import Delayed
@@ -234,8 +236,12 @@ class DaskMatrix(Matrix):
     ) -> Any:
         import dask.array
 
+        chunks, n_bytes = (self._array.chunks[0], (n_columns,)), self.shape[0] * n_columns * np.dtype(dtype).itemsize
+        if self._kept and (out is not None or n_bytes < _MOST_GATHERED_BYTES):
+            self.n_passes += 1
+            rows = self._gathered.map(function, n_columns, dtype, sides=sides, out=out, **options)
+            return dask.array.from_array(rows, chunks, name=False) if out is None else out
         name, layer = self._layer(partial(_map_chunk, n_columns, dtype), _Pass(self, function, options), sides)
-        chunks = (self._array.chunks[0], (n_columns,))
         result = dask.array.Array(self._graph(name, layer), name, chunks, meta=np.empty((0, 0), dtype))
         if out is not None:
             self._fill(check_out(out, result.shape, dtype), result, shared_map(out))
@@ -265,10 +271,12 @@ class DaskMatrix(Matrix):
         sides: Sequence[np.ndarray] = (),
         **options: Any,
     ) -> T:
-        if self._is_worth_gathering():
+        if self._kept:
             self.n_passes += 1
-            return self._gather().reduce(function, start, combine, sides=sides, **options)
+            return self._gathered.reduce(function, start, combine, sides=sides, **options)
         shared = _Pass(self, function, {**options, "start": start, "combine": combine})
+        if self._seen is None and self._runs_here:
+            shared.keeper = _Keeper(self.job.room(8 * _MOST_GATHERED_BYTES) // 8)
         name, layer = self._layer(partial(_reduce_chunk, self.is_sparse), shared, sides)
         level: list[Any] = [(name, number, 0) for number in range(len(self._bounds) - 1)]
         while len(level) > 1:
@@ -279,10 +287,10 @@ class DaskMatrix(Matrix):
         self.job.start_pass(self.shape[0])
         total, n_entries, checksum = self._run(name, layer, level[0])
         self.job.advance(self.shape[0])
-        self._compare(n_entries, checksum)
-        return total
-
-    def _compare(self, n_entries: int, checksum: int) -> None:
         if self._seen not in (None, (n_entries, checksum)):
             raise changed("its chunks held other values")
         self._seen = n_entries, checksum
+        if shared.keeper is not None and len(shared.keeper.chunks) == len(self._bounds) - 1:
+            self.job.hold(_size_in_bytes(self), "Holding the Dask array")
+            self._kept = [block for _, block in sorted(shared.keeper.chunks, key=operator.itemgetter(0))]
+        return total
