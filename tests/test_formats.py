@@ -233,7 +233,7 @@ def test_matrix_market_lines_that_scipy_would_cut_short(tmp_path, field, line, n
 
 
 def test_matrix_market_numbers_in_every_form(tmp_path):
-    words = ["1", "-2.", ".5", "-.25", "1e3", "1.5E-2", "2.e+1", "007"]
+    words = ["1", "-2.", ".5", "-.25", "1e3", "1.5E-2", "2.e+1", "+1.5E+00"]
     body = "\r\n\r\n".join(f"\t{word} " for word in words)
     (path := tmp_path / "a.mtx").write_bytes(f"%%MatrixMarket matrix array real general\n8 1\n{body}".encode())
     assert_array_equal(dense(path)[:, 0], [float(word) for word in words])
@@ -246,7 +246,7 @@ def test_matrix_market_numbers_in_every_form(tmp_path):
         ("array real general\n0 2\n1\n", "empty"),
         ("array real skew-symmetric\n1 1\n1\n2\n3\n", "more entries"),
         ("array real symmetric\n2 2\n1\n2\n", "lacks 1 of the entries"),
-        ("coordinate real general\n2 2 1\n3 1 1\n", "out of bounds"),
+        ("coordinate real general\n% a\n\n% b\n2 2 1\n3 1 1\n", "Line 6.*out of bounds"),
         ("coordinate pattern general\n2 2 1\n1 1 5\n", "line 3"),
     ],
 )

@@ -19,19 +19,19 @@ _CHUNK_BYTES = 1 << 18
 
 
 def _read_header(stream: IO[bytes]) -> bytes:
-    """The banner and the line of sizes."""
+    """The banner and the line of sizes, with empty comments between them so that SciPy numbers the lines rightly."""
     lines: list[bytes] = []
-    for line in stream:
+    for number, line in enumerate(stream):
         line = line.removeprefix(codecs.BOM_UTF8).strip()
         if line and not (lines and line.startswith(b"%")):
             lines.append(line)
         if len(lines) == 2:
-            return b"%%MatrixMarket" + b"\n".join(lines)[len(b"%%MatrixMarket") :] + b"\n"
+            return b"%%MatrixMarket" + lines[0][len(b"%%MatrixMarket") :] + b"\n%" * (number - 1) + b"\n" + line + b"\n"
     raise EOFError("it ends before the line that gives its size")
 
 
 class _Screened(io.RawIOBase):
-    """The file on its way to SciPy's parser, which it leaves at the first fault.
+    """The file on its way to SciPy's parser, cut off at the first fault.
 
     That parser reads ``1,5`` and ``1.0.5`` as 1, ignores extra numbers on a line, and does not count those of a
     symmetric array.
@@ -64,6 +64,7 @@ class _Screened(io.RawIOBase):
             raise ValueError("it holds more entries than its header declares")
         if self._n_left and not lines:
             raise EOFError(f"it lacks {self._n_left:,} of the entries that its header declares")
+        lines = lines.replace(b"+", b"")  # SciPy refuses +1
         return lines + b"\n" * (not lines.endswith(b"\n") and bool(lines))
 
     def readinto(self, buffer: Any) -> int:
