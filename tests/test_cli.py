@@ -155,3 +155,12 @@ def test_a_reader_may_close_the_pipe():
         process.stdout.close()
         assert process.stderr.read() == b""
     assert process.returncode == 141
+
+
+@pytest.mark.parametrize("command", ["pca -k 2", "project -k 2", "transform model"])
+def test_a_table_is_not_read_beyond_max_memory(command, capsys):
+    X = np.random.default_rng(0).integers(9, size=(30_000, 3))
+    np.savetxt("X.csv", X, "%d", ",", header="a,b,c", comments="")
+    dimfold.PCA(2).fit(X).save("model")
+    assert run(f"{command} X.csv -o Y.npy --max-memory 3MB") == 1
+    assert "Reading X.csv needs max_memory" in capsys.readouterr().err
