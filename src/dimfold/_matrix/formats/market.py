@@ -1,18 +1,16 @@
 """Matrix Market files, and the folders of them that Cell Ranger writes."""
 
 import codecs
-import functools
 import io
 from functools import partial
 from pathlib import Path
 from typing import IO, Any, NoReturn
 
 import numpy as np
-import threadpoolctl
 
 from dimfold._kernels.job import Job
 from dimfold._matrix.formats.files import File
-from dimfold._matrix.formats.number_lines import count_lines
+from dimfold._matrix.formats.number_lines import count_lines, parser_threads
 from dimfold._matrix.sources.base import Source
 from dimfold._matrix.sources.loaded import Content, Loaded
 from dimfold._matrix.sources.rows import as_rows
@@ -21,19 +19,19 @@ _CHUNK_BYTES = 1 << 18
 
 
 def _read_header(stream: IO[bytes]) -> bytes:
-    """The banner and the line of sizes."""
+    """The banner and the line of sizes, with empty comments between them so that SciPy numbers the lines rightly."""
     lines: list[bytes] = []
-    for line in stream:
+    for number, line in enumerate(stream):
         line = line.removeprefix(codecs.BOM_UTF8).strip()
         if line and not (lines and line.startswith(b"%")):
             lines.append(line)
         if len(lines) == 2:
-            return b"%%MatrixMarket" + b"\n".join(lines)[len(b"%%MatrixMarket") :] + b"\n"
+            return b"%%MatrixMarket" + lines[0][len(b"%%MatrixMarket") :] + b"\n%" * (number - 1) + b"\n" + line + b"\n"
     raise EOFError("it ends before the line that gives its size")
 
 
 class _Screened(io.RawIOBase):
-    """The file on its way to SciPy's parser, which it leaves at the first fault.
+    """The file on its way to SciPy's parser, cut off at the first fault.
 
     That parser reads ``1,5`` and ``1.0.5`` as 1, ignores extra numbers on a line, and does not count those of a
     symmetric array.
@@ -66,6 +64,7 @@ class _Screened(io.RawIOBase):
             raise ValueError("it holds more entries than its header declares")
         if self._n_left and not lines:
             raise EOFError(f"it lacks {self._n_left:,} of the entries that its header declares")
+        lines = lines.replace(b"+", b"")  # SciPy refuses +1
         return lines + b"\n" * (not lines.endswith(b"\n") and bool(lines))
 
     def readinto(self, buffer: Any) -> int:
@@ -78,17 +77,12 @@ class _Screened(io.RawIOBase):
         return count
 
 
-@functools.cache
-def _parser_threads() -> threadpoolctl.ThreadpoolController:
-    return threadpoolctl.ThreadpoolController().select(user_api="scipy")
-
-
 def _load(
     file: File, fields: tuple[type, ...], n_lines: int, transposed: bool, columns: np.ndarray | None, job: Job
 ) -> Content:
     import scipy.io
 
-    with file.open_plain() as stream, _parser_threads().limit(limits=job.threads_for(file.size / 20)):
+    with file.open_plain() as stream, parser_threads(job.threads_for(file.size / 20)):
         screened = _Screened(stream, fields, n_lines)
         try:
             matrix: Any = scipy.io.mmread(io.BufferedReader(screened, _CHUNK_BYTES), spmatrix=False)
