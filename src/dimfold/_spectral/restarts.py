@@ -243,7 +243,7 @@ def _first_look(factorisation: Factorisation, plan: Plan, goal: Goal, n_steps: i
     steps = int(min(1.7 * blocks + 6, blocks + 2 + 4 * cheapest / plan.step_cost))
     to_fill = (factorisation.capacity - factorisation.n_locked) // width - 1
     steps = steps if (to_fill - steps) * plan.step_cost > look_cost(steps * width, plan.dtype) else to_fill
-    return n_steps + steps, (n_steps + steps // 2, 0.3 / (goal.tol + goal.floor))
+    return n_steps + steps, (n_steps + steps // 2, 5 / (goal.tol + goal.floor))
 
 
 def _steps_to_next_look(plan: Plan, size: int, n_steps: int, shortfall: float, last_look: tuple[int, float]) -> int:
