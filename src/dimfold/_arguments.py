@@ -12,7 +12,7 @@ import numpy as np
 class _FixedSeed(np.random.SeedSequence):
     """Hashing the seed anew would take as long as a step of a small solve."""
 
-    generate_state = staticmethod(functools.cache(np.random.SeedSequence(0x5EED).generate_state))
+    generate_state = staticmethod(functools.cache(np.random.SeedSequence(0x5EED).generate_state))  # type: ignore[assignment]
 
 
 _FIXED_SEED = _FixedSeed(0x5EED)

@@ -39,6 +39,6 @@ def rough_eigenpairs(
                     lanczos.step()
             ritz = lanczos.ritz()
             leading = ritz.take(np.argsort(-ritz.values)[:k])
-            values, (vectors,) = leading.values, lanczos.vectors(np.empty(0, np.intp), leading)
+            values, (vectors,) = leading.values, lanczos.vectors([], leading)
     fix_signs(vectors)
     return np.maximum(values, 0), vectors.T

@@ -10,7 +10,7 @@ from dimfold._kernels.jit import read_only
 
 # Functions may copy a dense block, and often read it twice, so it should stay in the cache.
 DENSE_BLOCK_ENTRIES = 1 << 17
-_PARTS = {8: np.dtype(np.float32), 16: np.dtype(np.float64)}
+_PARTS: dict[int, np.dtype] = {8: np.dtype(np.float32), 16: np.dtype(np.float64)}
 
 
 class SparseBlock(NamedTuple):

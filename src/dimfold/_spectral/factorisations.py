@@ -140,7 +140,7 @@ class Lanczos(Factorisation):
     """
 
     def __init__(
-        self, product: Product, n: int, capacity: int, dtype: Any, job: Job, rng: Any, n_precise_steps: int
+        self, product: Product, n: int, capacity: int, dtype: Any, job: Job, rng: Any, n_precise_steps: int = 0
     ) -> None:
         super().__init__((Basis(n, capacity, dtype, job, rng),), capacity)
         self._product, self._job, self._n_precise_steps = product, job, n_precise_steps
