@@ -1,13 +1,17 @@
 """The product kernels against NumPy, at the sizes where their vectors, groups of rows and short-row paths end."""
 
+from unittest import mock
+
 import numpy as np
+import pytest
 import scipy.sparse
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dimfold._kernels.job import Job
 from dimfold._matrix.inputs import as_matrix
-from dimfold._operators.matrix import MatrixOperator
+from dimfold._matrix.prepared import transposed
+from dimfold._operators.matrix import BothWays, MatrixOperator
 
 
 @settings(max_examples=3 * settings.default.max_examples)
@@ -17,8 +21,9 @@ from dimfold._operators.matrix import MatrixOperator
     density=st.sampled_from([0.05, 0.6, None]),
     dtype=st.sampled_from([np.float64, np.float32, np.complex128]),
     single=st.booleans(),
+    cache_bytes=st.sampled_from([0, 10**9]),
 )
-def test_products_equal_numpys(shape, width, density, dtype, single):
+def test_products_equal_numpys(shape, width, density, dtype, single, cache_bytes):
     rng = np.random.default_rng(shape)
 
     def random(shape, dtype):
@@ -29,7 +34,7 @@ def test_products_equal_numpys(shape, width, density, dtype, single):
     working = np.result_type(np.complex64 if A.dtype.kind == "c" else np.float32, np.float32 if single else np.float64)
     V, U, bias = random((shape[1], width), working), random((shape[0], width), working), random(width, working)
     exact = A.astype(np.result_type(A, np.float64))
-    with Job() as job:
+    with Job() as job, mock.patch("dimfold._operators.products.CACHE_BYTES", cache_bytes):
         matrix = as_matrix(scipy.sparse.csr_array(A) if density else A, job, allow_complex=True)
         operator = MatrixOperator(matrix, single=single)
         results = operator.apply(V), operator.adjoint(U), *operator.gram_with_bias(V, bias)
@@ -40,3 +45,23 @@ def test_products_equal_numpys(shape, width, density, dtype, single):
         np.testing.assert_allclose(
             result, expected, atol=50 * np.finfo(working).eps * (sum(shape) + abs(expected).max())
         )
+
+
+@pytest.mark.parametrize("n_threads", [1, 3])
+@pytest.mark.parametrize("dtype", [np.float64, np.complex128])
+def test_a_matrix_kept_both_ways_multiplies_like_scipys(n_threads, dtype):
+    rng = np.random.default_rng(0)
+    A = scipy.sparse.random_array((500, 4000), density=0.06, dtype=dtype, format="csr", rng=rng)
+    A = scipy.sparse.block_diag([scipy.sparse.csr_array((3, 2)), A], format="csr")  # empty rows and columns
+    weights, V, U = rng.random(4002), rng.random((4002, 5)), rng.random((503, 5))
+    expected = scipy.sparse.csr_array(A * weights)
+    with Job(n_threads) as job:
+        matrix = as_matrix(A, job, allow_complex=True)
+        columns = transposed(matrix, weights)
+        operator = BothWays(matrix, weights, MatrixOperator(columns))
+        np.testing.assert_allclose(operator.apply(V), expected @ V)
+        np.testing.assert_allclose(operator.adjoint(U), expected.conj().T @ U)
+        np.testing.assert_allclose(operator.outer_gram(U), expected @ (expected.conj().T @ U))
+    copy, by_scipy = columns.block.tocsr(), expected.conj().T.tocsr()
+    np.testing.assert_array_equal(copy.indptr, by_scipy.indptr)
+    np.testing.assert_array_equal(copy.indices, by_scipy.indices)

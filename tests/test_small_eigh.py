@@ -1,0 +1,53 @@
+"""The kernel for small Hermitian eigenproblems, against LAPACK."""
+
+from unittest import mock
+
+import numpy as np
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from dimfold._spectral.small_eigh import eigenpairs
+
+SPECTRA = {
+    "normal": lambda rng, n: rng.standard_normal(n),
+    "graded": lambda rng, n: 10 ** (-30 * rng.random(n)),
+    "repeated": lambda rng, n: rng.integers(-1, 2, n) + 0.0,
+    "crowded": lambda rng, n: 1 + 1e-13 * rng.random(n),
+}
+
+
+@settings(max_examples=5 * settings.default.max_examples)
+@given(
+    n=st.integers(1, 20) | st.integers(100, 128),
+    spectrum=st.sampled_from(list(SPECTRA)),
+    form=st.sampled_from(["full", "banded", "diagonal", "graded"]),
+    scale=st.sampled_from([1, 1e-250, 1e250]),
+    is_complex=st.booleans(),
+    seed=st.integers(0, 2**32),
+)
+def test_the_pairs_are_lapacks(n, spectrum, form, scale, is_complex, seed):
+    rng = np.random.default_rng(seed)
+    Q = np.linalg.qr(rng.standard_normal((n, n)) + (1j * rng.standard_normal((n, n)) if is_complex else 0))[0]
+    A = (Q * SPECTRA[spectrum](rng, n)) @ Q.conj().T
+    distance, sizes = abs(np.subtract.outer(np.arange(n), np.arange(n))), 10 ** (-60 * rng.random(n))
+    A *= {"full": 1, "banded": distance <= 4, "diagonal": distance == 0, "graded": np.outer(sizes, sizes)}[form]
+    A = (A + A.conj().T) / 2
+    A[0, 0] += not A.any()
+    A /= abs(A).max()
+    stored = np.full((n + 3, n + 3), np.nan, A.dtype)  # only the lower triangle of the corner may be read
+    stored[np.tril_indices(n)] = scale * A[np.tril_indices(n)]
+
+    with mock.patch("dimfold._spectral.small_eigh.lapack", side_effect=AssertionError("the kernel gave up")):
+        values, vectors = eigenpairs(stored, n)
+
+    expected = np.linalg.eigvalsh(A)
+    rounding = 20 * n * np.finfo(float).eps
+    np.testing.assert_allclose(np.sort(values / scale), expected, rtol=0, atol=rounding * abs(expected).max())
+    np.testing.assert_allclose(A @ vectors, vectors * (values / scale), rtol=0, atol=rounding * abs(expected).max())
+    np.testing.assert_allclose(vectors.conj().T @ vectors, np.eye(n), rtol=0, atol=rounding)
+
+
+def test_a_zero_matrix_has_orthonormal_vectors():
+    values, vectors = eigenpairs(np.zeros((5, 5)), 4)
+    np.testing.assert_array_equal(values, 0)
+    np.testing.assert_allclose(vectors.T @ vectors, np.eye(4))
