@@ -14,6 +14,7 @@ from dimfold._estimators.random_projection import RandomProjection
 from dimfold._estimators.sparse_pca import SparsePCA
 from dimfold._estimators.truncated_svd import TruncatedSVD
 from dimfold._kernels.job import Job
+from dimfold._matrix.formats.number_lines import count_lines, read_numbers
 from dimfold._matrix.inputs import as_matrix
 from dimfold._operators.matrix import MatrixOperator
 from dimfold._operators.rank_one import combine_rows, subtract_outer
@@ -28,8 +29,8 @@ _COMPONENT_COUNTS = (4, 8, 16, 32, 64)
 _WIDEST_DENSE = 1_000
 
 
-def _with_indices(X: Any, index_dtype: Any) -> Any:
-    X = scipy.sparse.csr_array(X)
+def _with_indices(X: Any, index_dtype: Any, layout: Any = scipy.sparse.csr_array) -> Any:
+    X = layout(X)
     X.indptr, X.indices = X.indptr.astype(index_dtype), X.indices.astype(index_dtype)
     return X
 
@@ -50,6 +51,7 @@ def _rehearse_transform(model: Any, dtype: Any, index_dtype: Any) -> None:
     by_columns = np.ones((3, n_features), dtype, order="F")
     for rows in (np.ones((1, n_features), dtype), by_columns, by_columns[:2]):  # each layout is a type of its own
         model.transform(rows)
+    model.transform(_with_indices(np.eye(2, n_features, dtype=dtype), index_dtype, scipy.sparse.csc_array))
 
 
 def _rehearse_products(X: Any) -> None:
@@ -102,11 +104,13 @@ def _rehearse_fits(dtype: Any, index_dtype: Any) -> None:
 def warmup(model: Any = None) -> None:
     """Compile now, and fill the disk cache: what ``model.transform`` needs or, by default, what the usual fits need.
 
-    This covers dense and CSR input in float32 and float64, with 32- and 64-bit indices.
+    This covers dense and sparse input in float32 and float64, with 32- and 64-bit indices.
     """
     if model is None:
         for types in _INPUT_TYPES:
             _rehearse_fits(*types)
+        count_lines(b"1\n", (float,))
+        read_numbers(b"1\n", ".")
         return
     if not isinstance(model, Estimator):
         raise TypeError(f"warmup takes one of dimfold's estimators, fitted or loaded, not a {type(model).__name__}.")
