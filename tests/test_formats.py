@@ -276,6 +276,17 @@ def test_a_text_file_too_large_for_max_memory_says_so_first(tmp_path, name):
     assert_allclose(dimfold.column_stats(source, max_memory=enough).mean, X.mean(axis=0))
 
 
+@pytest.mark.parametrize("view", [lambda X: X, lambda X: X[:5, :], lambda X: X.map_blocks(np.abs)])
+@pytest.mark.parametrize("estimator", [dimfold.RandomProjection, dimfold.PCA])
+@pytest.mark.parametrize("method", ["fit", "transform"])
+def test_no_look_at_a_table_reads_it_beyond_max_memory(tmp_path, view, estimator, method):
+    frame = pd.DataFrame(np.random.default_rng(0).integers(9, size=(30_000, 3)), columns=list("abc"))
+    frame.to_csv(tmp_path / "a.csv", index=False)
+    model = estimator(2).fit(frame).set_params(max_memory="3MB")
+    with pytest.raises(MemoryError, match=r"Reading a\.csv needs max_memory"):
+        getattr(model, method)(view(dimfold.open_matrix(tmp_path / "a.csv")))
+
+
 def test_real_tables(data):
     votes = dimfold.open_matrix(data / "senate109_votes.csv")
     reference = pd.read_csv(data / "senate109_votes.csv").iloc[:, 2:]

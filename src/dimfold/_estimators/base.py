@@ -113,14 +113,14 @@ class Estimator:
             self.feature_names_in_ = names
 
     def _read_like_fitted(self, X: Any, job: Job) -> Matrix:
-        self._check_names(X)  # first, because selecting an absent name gives a column of NaN
+        self._check_names(X, job)  # first, because selecting an absent name gives a column of NaN
         matrix = self._read(X, job, fitting=False)
         self._check_width(matrix)
         return matrix
 
-    def _check_names(self, X: Any) -> None:
+    def _check_names(self, X: Any, job: Job) -> None:
         if "feature_names_in_" in self.__dict__:
-            check_same_names(self.feature_names_in_, column_names(X))
+            check_same_names(self.feature_names_in_, column_names(X, job))
 
     def _check_width(self, matrix: Matrix) -> None:
         if matrix.shape[1] != self.n_features_in_:

@@ -124,7 +124,7 @@ class PCA(SpectralEstimator):
     def _partial_fit(self, X: Any, y: Any = None) -> Self:
         is_first = "_batches_correlation" not in self.__dict__
         with self._job() as job, np.errstate(over="ignore"):
-            self._check_names(X)
+            self._check_names(X, job)
             matrix = as_matrix(X, job, min_rows=int(is_first))
             if not is_first:
                 self._check_width(matrix)
@@ -183,7 +183,7 @@ class PCA(SpectralEstimator):
         idle = large[~self.components_[:, large].any(axis=0)]
         offsets[idle] = center[idle]
         with self._job() as job:
-            self._check_names(X)
+            self._check_names(X, job)
             matrix = as_matrix(X, job, min_rows=0)
             self._check_width(matrix)
             model = (self.components_.T, self._deviations, np.where(offsets != 0, 0, center), self._weights, self._bias)

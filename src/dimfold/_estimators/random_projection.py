@@ -209,6 +209,7 @@ class RandomProjection(Estimator):
         if not isinstance(X, Source) or X.is_measured or _is_auto("n_components", self.n_components):
             return super().fit(X)
         with self._job() as job:
+            X.load(job)
             no_rows = self._read(X.form.empty(), job, fitting=False)
             self._fit(no_rows)
         self._remember_features(X, no_rows)

@@ -9,7 +9,7 @@ from dimfold._kernels.jit import read_only
 from dimfold._kernels.job import Job
 from dimfold._matrix import checks
 from dimfold._matrix.blocks import Block, SparseBlock, count_entries, result_dtype
-from dimfold._matrix.inputs import check_size
+from dimfold._matrix.inputs import check_size, hold_conversion
 from dimfold._matrix.seam import InMemory, LocalMatrix, Matrix
 from dimfold._matrix.sources.base import Source
 from dimfold._matrix.sources.dask_arrays import is_dask, refuse_dask
@@ -95,7 +95,8 @@ def as_observed(X: Any, job: Job, min_rows: int) -> LocalMatrix:
     if isinstance(X := as_source_if_mapped(X, job, "X"), Source):
         matrix = bind(X, job, _checked_rows)
     else:
-        matrix = InMemory(_unchecked_block(_stored_in_frame(X)), job)
+        hold_conversion(X := _stored_in_frame(X), job, "X")
+        matrix = InMemory(_unchecked_block(X), job)
         matrix.reduce(_check_block, int, cost=0.3, max_entries=block_options(matrix, 24)["max_entries"])
     check_size(matrix.shape, "X", min_rows)
     return matrix

@@ -13,7 +13,7 @@ from dimfold._kernels.threads import default_thread_count, serial_blas
 from dimfold._lazy import lazy_property
 
 # Asking the system how much is free takes longer than a small job does, so this much is taken for granted.
-_ALWAYS_AVAILABLE = 16_000_000
+ALWAYS_AVAILABLE = 16_000_000
 # Waking a thread costs about as much as this many entries of a sparse product.
 _WORK_PER_THREAD = 60_000
 # Each thread also holds the GIL for this long, one after another, so the best count grows as the root of the work.
@@ -52,11 +52,11 @@ class Job(contextlib.ExitStack):
 
     @lazy_property
     def max_memory(self) -> int:
-        return self.given_memory or max(available_memory() // 2, _ALWAYS_AVAILABLE)
+        return self.given_memory or max(available_memory() // 2, ALWAYS_AVAILABLE)
 
     def room(self, wanted: float = math.inf) -> int:
         """The bytes of ``max_memory`` that nothing holds, but at most ``wanted``."""
-        if self.given_memory is None and self._held + wanted <= _ALWAYS_AVAILABLE:
+        if self.given_memory is None and self._held + wanted <= ALWAYS_AVAILABLE:
             return int(wanted)
         return int(min(wanted, self.max_memory - self._held))
 
@@ -91,7 +91,7 @@ class Job(contextlib.ExitStack):
     def check_result(self, shape: tuple[int, ...], dtype: Any) -> None:
         """Refuse a result that cannot fit. ``max_memory`` does not bound it, but the machine does."""
         n_bytes = math.prod(shape) * np.dtype(dtype).itemsize
-        if n_bytes > _ALWAYS_AVAILABLE and n_bytes > (available := available_memory()):
+        if n_bytes > ALWAYS_AVAILABLE and n_bytes > (available := available_memory()):
             raise MemoryError(
                 f"The result, of shape {shape}, needs {format_size(n_bytes)}, but only {format_size(available)} is "
                 "free. Ask for less at a time, or pass a memory map where the method takes out=."

@@ -41,15 +41,15 @@ def as_matrix(
         matrix = bind(X, job, partial(checked_block, job=job, **checks), once)
         dense_numbers(np.empty((0, 0), matrix.dtype), name, allow_complex)  # the type is refused before any pass
     else:
-        if scipy.sparse.issparse(X := unwrap_sparse_frame(X)):
-            _hold_conversion(X, job, name)
+        hold_conversion(X := unwrap_sparse_frame(X), job, name)
         matrix = InMemory(checked_block(X, job, **checks), job)
     check_size(matrix.shape, name, min_rows)
     return matrix
 
 
-def _hold_conversion(X: Any, job: Job, name: str) -> None:
-    if X.format != "csr":
+def hold_conversion(X: Any, job: Job, name: str) -> None:
+    is_sparse: bool = scipy.sparse.issparse(X)
+    if is_sparse and X.format != "csr":
         entry_bytes = result_dtype(X.dtype).itemsize + (4 if max(X.nnz, *X.shape) < 2**31 else 8)
         job.hold(X.nnz * entry_bytes, f"Converting {name} from {X.format.upper()} to CSR")
 
@@ -60,8 +60,10 @@ def check_size(shape: tuple[int, int], name: str = "X", min_rows: int = 1) -> No
             raise ValueError(f"{name} has {count} {unit}(s) (shape={shape}) while a minimum of {least} is required.")
 
 
-def column_names(X: Any) -> np.ndarray | None:
-    """The names of the columns of a DataFrame or a source, if all of them are strings."""
+def column_names(X: Any, job: Job | None = None) -> np.ndarray | None:
+    """The names of the columns of a DataFrame or a source, if all of them are strings. A table is read by ``job``."""
+    if job is not None and isinstance(X, Source):
+        X.load(job)
     names = getattr(X, "columns", None)
     if names is None or not all(isinstance(name, str) for name in names):
         return None

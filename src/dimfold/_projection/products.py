@@ -8,6 +8,7 @@ import numpy as np
 import scipy.sparse
 
 from dimfold._kernels.jit import kernel, read_only
+from dimfold._kernels.job import ALWAYS_AVAILABLE
 from dimfold._kernels.simd import aligned_zeros
 from dimfold._matrix.blocks import Block, SparseBlock
 from dimfold._matrix.seam import InMemory, LocalMatrix, Matrix
@@ -22,7 +23,7 @@ _WORK_PER_DENSE_BLOCK = 100_000_000
 _BYTES_PER_ENTRY = 40
 _LEAST_BLOCK_ENTRIES, _MOST_BLOCK_ENTRIES = 1 << 10, 1 << 20
 # A brief job keeps to what a Job takes for granted, because asking the system for more can take a millisecond.
-_BRIEF_ENTRIES, _MODEST_BYTES = 1 << 22, 16_000_000
+_BRIEF_ENTRIES = 1 << 22
 
 
 @kernel
@@ -111,7 +112,7 @@ def _plan_sparse(R: RandomMatrix, matrix: Matrix) -> tuple[int, dict[str, Any]]:
     n_threads = matrix.job.threads_for((n_entries + n_rows) * cost)
     if n_entries < _BRIEF_ENTRIES:
         spare_bytes = min(spare_bytes, R.most_kept_bytes)
-        modest = (_MODEST_BYTES // n_threads - spare_bytes) // _BYTES_PER_ENTRY
+        modest = (ALWAYS_AVAILABLE // n_threads - spare_bytes) // _BYTES_PER_ENTRY
         if modest > max(32 * _LEAST_BLOCK_ENTRIES, 32 * R.n_features * R.is_dense):  # each block makes its rows again
             block_entries = min(block_entries, modest)
     wanted = n_threads * (_BYTES_PER_ENTRY * block_entries + spare_bytes)

@@ -79,6 +79,9 @@ class Source(abc.ABC):
         """
         return None
 
+    def load(self, job: Job) -> None:  # noqa: B027
+        """Read what can only be read whole, within the job's memory. Asking for the shape would do so without one."""
+
     def overlaps(self, array: np.ndarray) -> bool:
         """Whether writing to ``array`` would change these rows."""
         return False
@@ -102,6 +105,7 @@ class Source(abc.ABC):
 
     def read(self, job: Job, n_bytes: int | None = None) -> Reader:
         """``stream``, with small blocks joined and never more rows than ``shape`` promised."""
+        self.load(job)
         n_bytes = n_bytes or Buffers.of(job, self.exact_bytes).block_bytes
         expected = self.n_rows if self.is_measured else None
         n_rows = 0
@@ -159,14 +163,22 @@ class Source(abc.ABC):
         return f"<dimfold source{f' {os.fspath(origin)!r}' if origin else ''}: {size}>"
 
 
-class _Mapped(Source):
-    def __init__(self, parent: Source, function: Callable[[Any], Any]) -> None:
-        self._parent, self._function, self._foreign = parent, function, ForeignBlocks()
-        self.may_stop_early = parent.may_stop_early
+class _View(Source):
+    def __init__(self, parent: Source) -> None:
+        self._parent, self.may_stop_early = parent, parent.may_stop_early
 
     @property
     def is_measured(self) -> bool:  # type: ignore[override]
         return self._parent.is_measured
+
+    def load(self, job: Job) -> None:
+        self._parent.load(job)
+
+
+class _Mapped(_View):
+    def __init__(self, parent: Source, function: Callable[[Any], Any]) -> None:
+        super().__init__(parent)
+        self._function, self._foreign = function, ForeignBlocks()
 
     @property
     def n_rows(self) -> int:
@@ -243,10 +255,10 @@ def _within(positions: range | np.ndarray, first: int, end: int) -> range | np.n
     return range(start if start >= 0 else start % positions.step, min(positions.stop, end) - first, positions.step)
 
 
-class _Selected(Source):
+class _Selected(_View):
     def __init__(self, parent: Source, rows: Any, columns: Any) -> None:
-        self._parent, self._key = parent, (rows, columns)
-        self.may_stop_early = parent.may_stop_early
+        super().__init__(parent)
+        self._key = rows, columns
         if parent.is_measured:
             self._selection  # noqa: B018 (a bad index is reported where it was written)
 
@@ -256,10 +268,6 @@ class _Selected(Source):
         if rows.step < 0 if isinstance(rows, range) else (np.diff(rows) <= 0).any():
             raise IndexError("A source is read from top to bottom, so row positions must rise. Sort them first.")
         return rows, _positions(self._key[1], self._parent.shape[1], "column")
-
-    @property
-    def is_measured(self) -> bool:  # type: ignore[override]
-        return self._parent.is_measured
 
     @property
     def n_rows(self) -> int:

@@ -43,6 +43,9 @@ class Loaded(Source):
             self.is_measured, self.exact_bytes = True, size_in_bytes(rows) + 8 * rows.shape[0]
         return self._content
 
+    def load(self, job: Job) -> None:
+        self.content(job)
+
     def _loaded(self) -> Content:
         with Job() as job:
             return self.content(job)

@@ -190,6 +190,7 @@ def bind(source: Source, job: Job, check: Callable[..., Block], once: bool = Fal
     """
     if isinstance(source, Loaded):
         return _in_memory(source.content(job).rows, job, check)
+    source.load(job)
     total_bytes, n_bytes, share = Buffers.of(job, source.exact_bytes)
     if source.exact_bytes < 0.7 * total_bytes and source.direct() is not None and not once:
         n_bytes = total_bytes
