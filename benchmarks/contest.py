@@ -3,21 +3,30 @@
 import math
 import traceback
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from benchmarks.case import Case, Measurement
-from benchmarks.measure import RUNS, measure_ours, measure_peer
+from benchmarks.measure import Entrant, enter_ours, enter_peer
 from benchmarks.workloads import Unavailable
 
 # A peer may miss our accuracy by this factor and still count as right: tolerances mean different things to each.
 PEER_LENIENCY = 1000
-# All runs of a brief call could fall within one busy moment of a shared machine, so it takes turns with its rival.
-BRIEF_SECONDS, TURNS = 0.02, 20
+ONE_RUN_OVER_SECONDS = 20
+# A peer that takes this many times as long as the rival will not catch up on a second try.
+FAR_BEHIND = 2
 
 HEADER = "| Case | dimfold | Peers | Result | Floor | Goal | Verdict |\n|---|---|---|---|---|---|---|"
 
 # What JSON can hold: name, title, ours, peers, notes, and a row for each target.
 Record = dict[str, Any]
+
+
+class Turns(NamedTuple):
+    """The rounds after the first runs: at least ``least``, and up to ``most`` if those fit in ``seconds``."""
+
+    least: int
+    most: int
+    seconds: float
 
 
 def select(cases: Iterable[Case], patterns: list[str]) -> list[Case]:
@@ -39,36 +48,47 @@ def rival(case: Case, peers: dict[str, Measurement]) -> str | None:
     return min(right or judged, key=lambda name: peers[name].seconds, default=None)
 
 
-def faster(first: Measurement, again: Measurement) -> Measurement:
-    return first._replace(seconds=min(first.seconds, again.seconds))
+def best_of_turns(entrants: list[Entrant], turns: Turns) -> list[Measurement]:
+    """A shared machine changes speed from one second to the next. By turns, all entrants meet the same moments."""
+    times = [[entrant.first.seconds] for entrant in entrants]
+    running = [
+        (again, own)
+        for (first, again), own in zip(entrants, times, strict=True)
+        if again and first.seconds < ONE_RUN_OVER_SECONDS
+    ]
+    affordable = turns.seconds / (sum(own[0] for _, own in running) or math.inf)
+    for _ in range(int(min(max(turns.least, affordable), turns.most))):
+        for again, own in running:
+            own.append(again())
+    return [entrant.first._replace(seconds=min(own)) for entrant, own in zip(entrants, times, strict=True)]
 
 
-def contest(case: Case, with_r: bool = False, n_runs: int = RUNS, n_turns: int = TURNS) -> Record:
+def contest(case: Case, turns: Turns, with_r: bool = False) -> Record:
     record: Record = {"name": case.name, "title": case.title, "ours": None, "peers": {}, "notes": []}
     try:
         data = case.load()
-        ours = measure_ours(case, data, n_runs)
+        our_entrant = enter_ours(case, data)
     except Unavailable as reason:
         return record | {"notes": [str(reason)], "rows": [{"verdict": "skipped"}]}
     except Exception as error:
         traceback.print_exc()
         return record | {"notes": [f"dimfold: {type(error).__name__}"], "rows": [{"verdict": "failed"}]}
 
-    peers: dict[str, Measurement] = {}
+    entrants: dict[str, Entrant] = {}
     for name, peer in {**case.peers, **(case.r_peers if with_r else {})}.items():
-        fastest = min((measurement.seconds for measurement in peers.values()), default=math.inf)
         try:
-            peers[name] = measure_peer(case, peer, data, math.inf if name in case.r_peers else fastest, n_runs)
+            entrants[name] = enter_peer(case, peer, data)
         except Unavailable as reason:
             record["notes"] += [f"{name}: {text}" for text in reason.args]  # no reason given, no note
         except Exception as error:  # a peer that gives up is a finding, and no reason to stop
             record["notes"].append(f"{name}: raises {type(error).__name__}")
 
+    peers = {name: entrant.first for name, entrant in entrants.items()}
+    to_beat = FAR_BEHIND * peers[leader].seconds if (leader := rival(case, peers)) else math.inf
+    close = [name for name in peers if name in case.r_peers or peers[name].seconds < to_beat]
+    ours, *bests = best_of_turns([our_entrant, *(entrants[name] for name in close)], turns)
+    peers |= zip(close, bests, strict=True)
     against = rival(case, peers)
-    if against and max(ours.seconds, peers[against].seconds) < BRIEF_SECONDS:
-        for _ in range(n_turns):
-            ours = faster(ours, measure_ours(case, data, n_runs))
-            peers[against] = faster(peers[against], measure_peer(case, case.peers[against], data, math.inf, n_runs - 1))
     rows: list[dict[str, Any]] = []
     for target in case.targets:
         row = {"unit": target.unit, "floor": target.floor, "goal": target.goal, "verdict": "no peer"}

@@ -16,10 +16,6 @@ from threadpoolctl import threadpool_limits
 
 from benchmarks.case import Case, Contender, Measurement, Script
 
-RUNS = 3
-ONE_RUN_OVER_SECONDS = 20
-# A peer that takes this many times as long as another will not catch up on a second try.
-FAR_BEHIND = 1.5
 # One run of a quicker call would be mostly noise, so a run repeats it for about this long.
 QUICK_SECONDS = 0.015
 
@@ -30,6 +26,14 @@ class SelfTimed(NamedTuple):
     result: Any
     seconds: float
     megabytes: float
+
+
+class Entrant(NamedTuple):
+    """A contender after its first run."""
+
+    first: Measurement
+    again: Callable[[], float] | None
+    """The seconds of another run, if it can have one."""
 
 
 def status_megabytes(status: str, field: str) -> float:
@@ -47,6 +51,7 @@ def wait_for_idle_threads() -> None:
 
 
 def run_once(call: Callable[[], Any]) -> SelfTimed:
+    wait_for_idle_threads()
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = status_megabytes(Path("/proc/self/status").read_text(), "VmRSS")
     start = time.perf_counter()
@@ -75,34 +80,27 @@ def judged(case: Case, data: Any, run: SelfTimed) -> Measurement:
     return Measurement(run.seconds, max(run.megabytes, 0), error, case.passes(run.result) if case.passes else None)
 
 
-def repeated(call: Callable[[], Any], first: SelfTimed, n_runs: int) -> SelfTimed:
-    return first._replace(seconds=min([first.seconds, *(run_once(call).seconds for _ in range(n_runs - 1))]))
-
-
-def measure_ours(case: Case, data: Any, n_runs: int = RUNS) -> Measurement:
+def enter_ours(case: Case, data: Any) -> Entrant:
     if isinstance(case.ours, Script):
-        return measure_script(case.ours, data)
+        return enter_script(case.ours, data)
     call = case.ours(data)
-    wait_for_idle_threads()
     call()  # compiles
-    return judged(case, data, repeated(call, first_run(call), n_runs))
+    return Entrant(judged(case, data, first_run(call)), lambda: run_once(call).seconds)
 
 
-def measure_peer(case: Case, peer: Contender, data: Any, fastest: float, n_runs: int = RUNS) -> Measurement:
-    """Try one BLAS thread and all of them, then repeat the better. ``fastest`` is the best time of the other peers."""
+def enter_peer(case: Case, peer: Contender, data: Any) -> Entrant:
+    """Try one BLAS thread and all of them, and keep to the better."""
     if isinstance(peer, Script):
-        return measure_script(peer, data)
+        return enter_script(peer, data)
     call = peer(data)
-    wait_for_idle_threads()
-    tries = {}
-    for blas_threads in (None, 1):
+
+    def run(how: Callable[[Any], SelfTimed], blas_threads: int | None) -> SelfTimed:
         with threadpool_limits(blas_threads, "blas"):
-            tries[blas_threads] = first_run(call)
-    blas_threads, best = min(tries.items(), key=lambda item: item[1].seconds)
-    if best.seconds < min(ONE_RUN_OVER_SECONDS, FAR_BEHIND * fastest):
-        with threadpool_limits(blas_threads, "blas"):
-            best = repeated(call, best, n_runs)
-    return judged(case, data, best)
+            return how(call)
+
+    tries = {blas_threads: run(first_run, blas_threads) for blas_threads in (None, 1)}
+    better = min(tries, key=lambda blas_threads: tries[blas_threads].seconds)
+    return Entrant(judged(case, data, tries[better]), lambda: run(run_once, better).seconds)
 
 
 def script_source(script: Script, data: Any) -> tuple[str, str]:
@@ -129,8 +127,8 @@ def run_script(script: Script, data: Any) -> Measurement:
     return Measurement(float(output.split()[-1]), status_megabytes(output, "VmHWM"))
 
 
-def measure_script(script: Script, data: Any) -> Measurement:
+def enter_script(script: Script, data: Any) -> Entrant:
     if script.empty_cache:
-        return run_script(script, data)
+        return Entrant(run_script(script, data), None)
     run_script(script, data)  # fills the cache
-    return min((run_script(script, data) for _ in range(RUNS)), key=lambda run: run.seconds)
+    return Entrant(run_script(script, data), lambda: run_script(script, data).seconds)

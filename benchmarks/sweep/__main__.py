@@ -38,7 +38,7 @@ def main() -> int:
     outcomes = []
     try:
         for case in tqdm(cases, unit=" cases", disable=None):
-            record = contest.contest(case, n_runs=1 if arguments.large else 2, n_turns=1)
+            record = contest.contest(case, contest.Turns(0 if arguments.large else 1, 5, 0.5))
             outcomes.append((margin(case, record), record))
     finally:  # Ctrl-C still prints what is done
         print(contest.HEADER)
