@@ -4,7 +4,6 @@ Costs are nanoseconds on one core of a recent server. Only their ratios matter, 
 always takes the same path.
 """
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -67,7 +66,8 @@ def _plan(work: Work, k: int, width: int, capacity: int, dtype: np.dtype, job: J
         basis_bytes(length, capacity, dtype) + length * (k + 3 * widest) * work.dtype.itemsize
         for length in work.lengths
     )
-    n_steps = min(n / width, 2.6 * k / width + 40 / math.sqrt(width))
+    # A wider block needs fewer steps to gather k directions, but hardly fewer to refine them.
+    n_steps = min(n / width, 2.6 * k / width + 30 / width**0.3)
     basis = sum(work.lengths) * dtype.itemsize * 0.7 * min(capacity, n_steps * width)
     # From main memory, narrow blocks wait for the basis.
     sweep = basis * max(width, 7 * (basis > 20e6)) * (0.03 if dtype.kind == "c" else 0.011)
