@@ -21,7 +21,7 @@ from dimfold._operators import dense_gram
 CACHE_BYTES = 600_000
 """Vectors beyond this size do not stay in a core's own cache."""
 # In entries. On a loaded server a line takes several hundred nanoseconds to arrive, and an entry about one to use.
-_ROWS_AHEAD, _RUNS_AHEAD = 1024, 224
+_ROWS_AHEAD, _RUNS_AHEAD = 1024, 160
 _SHORT_ROW = 20
 
 
@@ -35,7 +35,7 @@ def _fetch_rows(indices: Any, data: Any, first: int, end: int) -> None:
 
 @kernel(inline=True)
 def _fetch_run(array: Any, indices: Any, entry: int, column: int, n_lanes: int) -> None:
-    at = np.intp(indices[np.uintp(min(entry + _RUNS_AHEAD, len(indices) - 1))]) * array.shape[1] + column
+    at = np.intp(indices[np.uintp(entry + _RUNS_AHEAD)]) * array.shape[1] + column
     for lane in range(0, n_lanes, simd.per_cache_line(array)):
         simd.prefetch(array, at + lane)
 
@@ -60,9 +60,9 @@ def _joined(data: Any, total: Any, other: Any) -> Any:
 def _gather(row: Any, weights: Any, V: Any, column: int, n: Any, total: Any, like: Any, far: bool) -> Any:
     """``total`` plus a row times columns of ``V``, from ``column`` on: ``n`` of them, or for None a whole vector."""
     indices, data, first, end = row
-    other = total - total
+    other, fetches = total - total, far & (end + _RUNS_AHEAD <= len(indices))
     for entry in range(first, end):
-        if far:
+        if fetches:
             _fetch_run(V, indices, entry, column, len(like))
         index = np.uintp(indices[np.uintp(entry)])
         at = np.intp(index) * V.shape[1] + column
@@ -76,8 +76,9 @@ def _gather(row: Any, weights: Any, V: Any, column: int, n: Any, total: Any, lik
 def _scatter(row: Any, run: Any, W: Any, column: int, like: Any, far: bool) -> None:
     """Add a row's conjugate transpose times ``run`` to ``W``, from ``column`` on."""
     indices, data, first, end = row
+    fetches = far & (end + _RUNS_AHEAD <= len(indices))
     for entry in range(first, end):
-        if far:
+        if fetches:
             _fetch_run(W, indices, entry, column, len(like))
         at = np.intp(indices[np.uintp(entry)]) * W.shape[1] + column
         simd.store(W, at, simd.multiply_add(simd.conjugate(data[np.uintp(entry)]), run, simd.load(W, at, like)))
