@@ -14,7 +14,8 @@ from dimfold._kernels.threads import run_parallel
 from dimfold._matrix.blocks import as_reals
 from dimfold._spectral import tiles as kernels
 
-_TILE_BYTES = 4096
+# A block and its sums must fit in the half of the first-level cache that a busy core leaves to each of its threads.
+_TILE_BYTES = 2048
 _WIDEST_BLOCK = 16
 
 

@@ -136,21 +136,22 @@ class Factorisation(abc.ABC):
 class Lanczos(Factorisation):
     """``G V = V T + V+ E`` for a Hermitian G. The small matrix is T over E, and only its lower triangle is read.
 
-    The first ``n_precise_steps`` multiply in double precision, whatever the type of the basis.
+    The ``precise_steps``, counted from 0, multiply in double precision, whatever the type of the basis.
     """
 
     def __init__(
-        self, product: Product, n: int, capacity: int, dtype: Any, job: Job, rng: Any, n_precise_steps: int = 0
+        self, product: Product, n: int, capacity: int, dtype: Any, job: Job, rng: Any, precise_steps: range = range(0)
     ) -> None:
         super().__init__((Basis(n, capacity, dtype, job, rng),), capacity)
-        self._product, self._job, self._n_precise_steps = product, job, n_precise_steps
+        self._product, self._job, self._precise_steps, self._n_steps = product, job, precise_steps, 0
 
     def step(self) -> None:
         (basis,) = self.bases
         first, end = self.size, self.size + self.n_pending
         block, polynomial = basis.newest, self.polynomial
-        if self._n_precise_steps:
-            block, self._n_precise_steps = block.astype(self._small.dtype, copy=False), self._n_precise_steps - 1
+        if self._n_steps in self._precise_steps:
+            block = block.astype(self._small.dtype, copy=False)
+        self._n_steps += 1
         image = polynomial.apply(self._product, self._job, block) if polynomial else self._product(block)
         coefficients = self._append(basis, image, self._coupled)
         self._small[: len(coefficients), first:end] = coefficients

@@ -124,8 +124,8 @@ class Problem(abc.ABC):
 class Hermitian(Problem):
     """Eigenpairs of a Hermitian operator."""
 
-    n_precise_steps = 0
-    """A run in single precision makes this many first steps in double."""
+    precise_steps = range(0)
+    """A run in single precision makes these steps in double."""
 
     def __init__(self, operator: Operator, goal: Goal, norm: float = 0.0) -> None:
         super().__init__(operator, goal, norm)
@@ -134,7 +134,7 @@ class Hermitian(Problem):
 
     def factorisation(self, plan: Plan) -> Factorisation:
         goal, n = self.goal, self.operator.shape[1]
-        return Lanczos(self.product, n, plan.capacity, plan.dtype, goal.job, goal.rng, self.n_precise_steps)
+        return Lanczos(self.product, n, plan.capacity, plan.dtype, goal.job, goal.rng, self.precise_steps)
 
     def suits_single_precision(self) -> bool:
         goal = self.goal

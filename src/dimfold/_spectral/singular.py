@@ -187,8 +187,9 @@ def find_triplets(
         gram = _Covariance(subject, goal, wants_left)
     else:
         gram = Gram(operator, goal, subject.norm, wants_left)
-    if subject.has_large_mean:  # until the basis holds its direction, a product's rounding follows the largest value
-        gram.n_precise_steps = 5
+    if subject.has_large_mean:
+        # Rounding follows the largest value while the block leans its way: after the start, and until it is found.
+        gram.precise_steps = range(1, 3)
     if gram.wants_left and (goal.casts_result or (is_wide and not wants_right)):
         goal.job.hold(max(operator.shape) * goal.k * operator.dtype.itemsize, "The long vectors in double precision")
     enough = goal.enough
