@@ -14,6 +14,8 @@ from dimfold._kernels.job import Job
 from dimfold._spectral.basis import basis_bytes
 
 _PYTHON_PER_STEP, PYTHON_PER_PRODUCT = 35_000, 12_000
+LEAST_COST = 640_000
+"""No plan costs less."""
 
 
 def eigh_cost(size: int, dtype: np.dtype) -> float:

@@ -1,4 +1,4 @@
-"""Eigenpairs of the small Hermitian matrices of a Lanczos run. At these sizes LAPACK takes three times as long.
+"""Eigenpairs of small Hermitian matrices. At these sizes LAPACK takes three times as long.
 
 Householder reflections make the matrix real and tridiagonal, and the QL method with implicit shifts finishes. All the
 work adds multiples of rows to rows, so rows are padded to whole SIMD vectors. ``reals`` is the same memory as an array,

@@ -11,10 +11,10 @@ import numpy as np
 from dimfold._matrix.blocks import single_dtype
 from dimfold._matrix.seam import InMemory
 from dimfold._operators.matrix import MatrixOperator
-from dimfold._spectral.planning import Plan, eigh_cost
+from dimfold._spectral.planning import LEAST_COST, Plan, eigh_cost
 from dimfold._spectral.problems import TINY, Hermitian, Pairs, Problem
 from dimfold._spectral.restarts import iterate
-from dimfold._spectral.small_eigh import lapack
+from dimfold._spectral.small_eigh import eigenpairs
 from dimfold._spectral.tolerance import Tolerance, largest_size
 
 # The shares of the tolerance that successive attempts aim for. The rest is left for rounding.
@@ -159,7 +159,7 @@ def solve_formed(problem: Hermitian, matrix: np.ndarray) -> Pairs:
                 if finished and formed.accepts(pairs):
                     return pairs
     job.require(_eigh_memory(problem), purpose)
-    values, vectors = lapack(np.linalg.eigh, matrix)
+    values, vectors = eigenpairs(np.ascontiguousarray(matrix), len(matrix))
     order = goal.order(values)
     if goal.enough is not None:
         goal.k = count_to_exceed(values[order], goal.enough)
@@ -197,6 +197,8 @@ def solve(problem: Hermitian, method: str = "auto", guess: Pairs | None = None) 
     """
     goal, job = problem.goal, problem.goal.job
     job.use_blas()
+    if method == "auto" and problem.dense_cost() + _eigh_cost(problem) < LEAST_COST and _dense_fits(problem):
+        method = "dense"  # without planning, which would take as long
     dense_cost = _dense_route_cost(problem) if method == "auto" else math.inf
     if method == "auto":
         plan = problem.plan()
