@@ -47,6 +47,14 @@ def test_the_pairs_are_lapacks(n, spectrum, form, scale, is_complex, seed):
     np.testing.assert_allclose(vectors.conj().T @ vectors, np.eye(n), rtol=0, atol=rounding)
 
 
+def test_the_imaginary_part_of_the_diagonal_is_ignored():
+    rng = np.random.default_rng(0)
+    A = rng.standard_normal((12, 12)) + 1j * rng.standard_normal((12, 12))
+    A += A.conj().T
+    values, vectors = eigenpairs(A + 1e-3j * np.diag(rng.standard_normal(12)), 12)
+    np.testing.assert_allclose(A @ vectors, vectors * values, rtol=0, atol=1e-12)
+
+
 def test_a_zero_matrix_has_orthonormal_vectors():
     values, vectors = eigenpairs(np.zeros((5, 5)), 4)
     np.testing.assert_array_equal(values, 0)

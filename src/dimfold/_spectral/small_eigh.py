@@ -119,7 +119,8 @@ def _decompose(matrix: Any, work: Any, reals: Any, vectors: Any, bands: Any) -> 
         return False
     for i in range(n):
         vectors[i, i] = 1
-        for j in range(i + 1):
+        work[n - 1 - i, n - 1 - i] = matrix[i, i].real * (1 / unit)  # reflections would spread an imaginary error
+        for j in range(i):
             entry = matrix[i, j] * (1 / unit)
             work[n - 1 - i, n - 1 - j], work[n - 1 - j, n - 1 - i] = entry, simd.conjugate(entry)
     phases, diagonal = work[2 * n + 1], bands[0]
