@@ -132,6 +132,15 @@ def _address(context: Any, builder: Any, array_type: Any, array: Any, offset_typ
     return builder.bitcast(element, context.get_value_type(Vector(array_type.dtype, count)).as_pointer())
 
 
+def _ends(context: Any, builder: Any, *arguments: Any) -> tuple[Any, Any]:
+    """The addresses of the first and the last ``half`` of ``n`` elements."""
+    array_type, array, offset_type, offset, n_type, n, half = arguments
+    offset, n = context.cast(builder, offset, offset_type, types.intp), context.cast(builder, n, n_type, types.intp)
+    last = builder.add(offset, builder.sub(n, n.type(half)))
+    first, last = (_address(context, builder, array_type, array, types.intp, at, half) for at in (offset, last))
+    return first, last
+
+
 def _first_lanes(context: Any, builder: Any, n_type: Any, n: Any, count: int) -> Any:
     limit = _convert(context, builder, n, n_type, Vector(types.int32, count))
     return builder.icmp_signed("<", ir.Constant(limit.type, list(range(count))), limit)
@@ -193,6 +202,35 @@ def store_first(array: Any, offset: Any, n: Any, vector: Any) -> Any:
         address = _address(context, builder, array, a, offset, at, vector.count)
         mask = _first_lanes(context, builder, n, n_value, vector.count)
         _call(builder, f"llvm.masked.store.{_suffix(value.type)}.p0", ir.VoidType(), value, address, _INT32(1), mask)
+
+    return types.void, emit
+
+
+@_operation
+def load_ends(array: Any, offset: Any, n: Any, like: Any) -> Any:
+    """``n`` elements, at least half a vector, as two halves that may overlap: the first elements, then the last.
+
+    Unlike ``load_first`` it needs no masks, which on AVX2 take as many registers as the vector does.
+    """
+    half = like.count // 2
+
+    def emit(context: Any, builder: Any, a: Any, at: Any, n_value: Any, _: Any) -> Any:
+        ends = _ends(context, builder, array, a, offset, at, n, n_value, half)
+        first, last = (builder.load(end, align=1) for end in ends)
+        return _shuffle(builder, first, list(range(like.count)), last)
+
+    return Vector(array.dtype, like.count), emit
+
+
+@_operation
+def store_ends(array: Any, offset: Any, n: Any, vector: Any) -> Any:
+    """Write a vector that is laid out as ``load_ends`` gives it."""
+    half = vector.count // 2
+
+    def emit(context: Any, builder: Any, a: Any, at: Any, n_value: Any, v: Any) -> None:
+        value = _convert(context, builder, v, vector, Vector(array.dtype, vector.count))
+        for first, end in zip((0, half), _ends(context, builder, array, a, offset, at, n, n_value, half), strict=True):
+            builder.store(_shuffle(builder, value, list(range(first, first + half))), end, align=1)
 
     return types.void, emit
 

@@ -23,6 +23,7 @@ CACHE_BYTES = 600_000
 # In entries. On a loaded server a line takes several hundred nanoseconds to arrive, and an entry about one to use.
 _ROWS_AHEAD, _RUNS_AHEAD = 1024, 160
 _SHORT_ROW = 20
+_FEWEST_LANES = 4
 
 
 @kernel(inline=True)
@@ -34,10 +35,22 @@ def _fetch_rows(indices: Any, data: Any, first: int, end: int) -> None:
 
 
 @kernel(inline=True)
-def _fetch_run(array: Any, indices: Any, entry: int, column: int, n_lanes: int) -> None:
-    at = np.intp(indices[np.uintp(entry + _RUNS_AHEAD)]) * array.shape[1] + column
-    for lane in range(0, n_lanes, simd.per_cache_line(array)):
-        simd.prefetch(array, at + lane)
+def _fetch_run(array: Any, indices: Any, entry: int, column: int, n: Any, like: Any) -> None:
+    """``n`` numbers, which may straddle cache lines, or for None a whole, aligned vector."""
+    at, line = np.intp(indices[np.uintp(entry + _RUNS_AHEAD)]) * array.shape[1] + column, simd.per_cache_line(array)
+    if n is None or len(like) <= line:
+        for lane in range(0, len(like), line):
+            simd.prefetch(array, at + lane)
+    else:
+        for lane in range(0, len(like) // 2, line):
+            simd.prefetch(array, at + lane)
+            simd.prefetch(array, at + n - len(like) // 2 + lane)
+        simd.prefetch(array, at + n - 1)
+
+
+@kernel(inline=True)
+def _load_run(array: Any, at: int, n: int, like: Any) -> Any:
+    return simd.load_first(array, at, n, like) if len(like) == _FEWEST_LANES else simd.load_ends(array, at, n, like)
 
 
 @kernel(inline=True)
@@ -63,11 +76,11 @@ def _gather(row: Any, weights: Any, V: Any, column: int, n: Any, total: Any, lik
     other, fetches = total - total, far & (end + _RUNS_AHEAD <= len(indices))
     for entry in range(first, end):
         if fetches:
-            _fetch_run(V, indices, entry, column, len(like))
+            _fetch_run(V, indices, entry, column, n, like)
         index = np.uintp(indices[np.uintp(entry)])
         at = np.intp(index) * V.shape[1] + column
         value = data[np.uintp(entry)] if weights is None else data[np.uintp(entry)] * weights[index]
-        run = simd.load(V, at, like) if n is None else simd.load_first(V, at, n, like)
+        run = simd.load(V, at, like) if n is None else _load_run(V, at, n, like)
         total, other = _accumulate(data, value, run, total, other, like)
     return _joined(data, total, other)
 
@@ -79,7 +92,7 @@ def _scatter(row: Any, run: Any, W: Any, column: int, like: Any, far: bool) -> N
     fetches = far & (end + _RUNS_AHEAD <= len(indices))
     for entry in range(first, end):
         if fetches:
-            _fetch_run(W, indices, entry, column, len(like))
+            _fetch_run(W, indices, entry, column, None, like)
         at = np.intp(indices[np.uintp(entry)]) * W.shape[1] + column
         simd.store(W, at, simd.multiply_add(simd.conjugate(data[np.uintp(entry)]), run, simd.load(W, at, like)))
 
@@ -114,13 +127,14 @@ def _csr_multiply(
     for i in range(len(indptr) - 1):
         row = (indices, data, np.intp(indptr[i]), np.intp(indptr[i + 1]))
         _fetch_rows(*row)
-        for column in range(0, width, len(like)):
+        for start in range(0, width, len(like)):
+            column = max(0, min(start, width - len(like) // 2))  # a short last run repeats some columns
             n = min(width - column, len(like))
-            run = _gather(row, weights, V, column, n, simd.load_first(bias, column, n, like), like, far)
-            if n == len(like):
-                simd.store(out, i * width + column, run)
-            else:
+            run = _gather(row, weights, V, column, n, _load_run(bias, column, n, like), like, far)
+            if len(like) == _FEWEST_LANES and n < len(like):
                 simd.store_first(out, i * width + column, n, run)
+            else:
+                simd.store_ends(out, i * width + column, n, run)
 
 
 @kernel
@@ -159,7 +173,7 @@ def _csr_add_gram(indptr: Any, indices: Any, data: Any, V: Any, bias: Any, W: An
 
 @functools.cache
 def _lanes_for(n_reals: int, most: int = 16) -> tuple[int, ...]:
-    return simd.lanes(min(most, max(4, 1 << (n_reals - 1).bit_length())))
+    return simd.lanes(min(most, max(_FEWEST_LANES, 1 << (n_reals - 1).bit_length())))
 
 
 def _is_far(vectors: np.ndarray) -> bool:

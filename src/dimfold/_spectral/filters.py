@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 
-from dimfold._kernels import simd
 from dimfold._kernels.jit import kernel
 from dimfold._kernels.job import Job
 from dimfold._matrix.blocks import as_reals
@@ -24,20 +23,14 @@ _DEGREES = (15, 13, 11, 9, 7, 5)
 _LEAST_RESIDUAL = 0.01
 # Rounding follows the polynomial's largest value, so that may be only this many times its k-th.
 _WIDEST_RANGE = 300.0
-_LANES = simd.lanes(16)
 
 
 @kernel
 def _recur(image: Any, current: Any, previous: Any, scale: float, shift: float, carry: float) -> None:
     """A step of Chebyshev's recurrence, in place in ``image``, which holds the operator times ``current``."""
-    for at in range(0, image.size, len(_LANES)):
-        n = min(image.size - at, len(_LANES))
-        run = simd.load_first(image, at, n, _LANES) * scale - simd.load_first(current, at, n, _LANES) * shift
-        run -= simd.load_first(previous, at, n, _LANES) * carry
-        if n == len(_LANES):
-            simd.store(image, at, run)
-        else:
-            simd.store_first(image, at, n, run)
+    scale, shift, carry = image.dtype.type(scale), image.dtype.type(shift), image.dtype.type(carry)
+    for at in range(len(image)):
+        image[at] = image[at] * scale - current[at] * shift - previous[at] * carry
 
 
 @dataclass(frozen=True)
@@ -78,11 +71,11 @@ class Chebyshev:
         def recur(rows: slice) -> None:
             _recur(image[rows], current[rows], previous[rows], scale, scale * self.centre, carry)
 
-        previous = current = as_reals(block)
+        previous = current = as_reals(block).ravel()
         for carry in (0.0, *[1.0] * (self.degree - 1)):
             block = np.ascontiguousarray(product(block), block.dtype)
-            image, scale = as_reals(block), (1 + carry) / self.radius
-            in_parts(job, block, recur)
+            image, scale = as_reals(block).ravel(), (1 + carry) / self.radius
+            in_parts(job, image, recur)
             previous, current = current, image
         return block
 

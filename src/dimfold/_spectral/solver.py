@@ -20,7 +20,7 @@ from dimfold._spectral.tolerance import Tolerance, largest_size
 # The shares of the tolerance that successive attempts aim for. The rest is left for rounding.
 _MARGINS = (0.9, 0.3, 0.05)
 _SINGLE_PRECISION_MARGIN = 0.5
-_LEAST_COST_FOR_SINGLE = 3e6
+_LEAST_COST_FOR_SINGLE = 2e6
 _WIDEST_SINGLE_RANGE = 3e3
 _RESTARTS_OF_A_STALL = 6
 
