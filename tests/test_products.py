@@ -17,7 +17,7 @@ from dimfold._operators.matrix import BothWays, MatrixOperator
 @settings(max_examples=3 * settings.default.max_examples)
 @given(
     shape=st.tuples(st.integers(1, 70), st.integers(1, 40) | st.integers(60, 150)),
-    width=st.integers(1, 17),
+    width=st.integers(1, 17) | st.integers(18, 140),
     density=st.sampled_from([0.05, 0.6, None]),
     dtype=st.sampled_from([np.float64, np.float32, np.complex128]),
     single=st.booleans(),

@@ -209,7 +209,7 @@ def multiply(
     """
     if isinstance(block, SparseBlock):
         V, bias, reals = read_only(as_reals(V)), read_only(as_reals(bias)), as_reals(out)
-        like = _lanes_for(len(bias), most=simd.register_bytes())  # eight registers of doubles
+        like = _lanes_for(reals.shape[1], most=simd.register_bytes())  # eight registers of doubles
         _csr_multiply(*block[:3], None if weights is None else read_only(weights), V, bias, reals, like, _is_far(V))
     else:
         block = block if weights is None else np.multiply(block, weights, out=np.empty(block.shape, block.dtype))

@@ -174,7 +174,7 @@ def iterate(
             if gives_up(spent) or (factorisation.is_full and goal.n_restarts >= goal.max_restarts):
                 return Outcome(factorisation.vectors(look.locked, look.wanted), converged=False)
             if not is_biased and (polynomial := _helpful_polynomial(factorisation, goal, plan, look.ritz, n_steps)):
-                factorisation.start_again(polynomial, random_block(goal.rng, (basis.length, width), basis.dtype))
+                factorisation.start_again(polynomial, block)
                 plan = replace(plan, step_cost=plan.step_cost + (polynomial.degree - 1) * plan.product_cost)
                 next_look, last_look = _first_look(factorisation, plan, goal, n_steps)
                 continue
