@@ -38,5 +38,5 @@ def kernel(function: Callable[..., Any] | None = None, /, *, inline: bool = Fals
 def read_only(array: np.ndarray) -> np.ndarray:
     """A view that cannot be written. Numba compiles once for these and once for writable arrays, so inputs use it."""
     view = array.view(np.ndarray)
-    view.setflags(False)  # the keyword would take as long as all the rest
+    view.setflags(False)  # type: ignore[call-arg]  # write=False would take as long as all the rest
     return view
