@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from dimfold._atomic import replacing
+from dimfold._kernels.aligned import aligned_zeros
 from dimfold._kernels.memory import available_memory, format_size
-from dimfold._kernels.simd import aligned_zeros
 
 VERSION = 1
 _MAGIC = b"\x89DIMFOLD"

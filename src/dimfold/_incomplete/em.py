@@ -14,7 +14,7 @@ import numpy as np
 from dimfold._incomplete import packed
 from dimfold._incomplete.iteration import Columns, Progress
 from dimfold._incomplete.priors import Prior, Summary, Weights
-from dimfold._kernels import simd
+from dimfold._kernels.aligned import aligned_zeros
 from dimfold._kernels.threads import run_parallel
 from dimfold._matrix.blocks import SparseBlock
 
@@ -53,9 +53,9 @@ class _Sums:
 
     def __init__(self, n_rows: int, n_columns: int, size: int, dtype: Any) -> None:
         width = packed.record_width(size)
-        self.columns = simd.aligned_zeros((n_columns, width))
-        self._recent = self.columns if dtype == np.float64 else simd.aligned_zeros((n_columns, width), dtype)
-        self._tile = simd.aligned_zeros((min(n_rows, _tile_rows(width, dtype)), width), dtype)
+        self.columns = aligned_zeros((n_columns, width))
+        self._recent = self.columns if dtype == np.float64 else aligned_zeros((n_columns, width), dtype)
+        self._tile = aligned_zeros((min(n_rows, _tile_rows(width, dtype)), width), dtype)
         self._work = packed.scratch_for(size, dtype)
         self.rows, self.log_determinant, self._n_recent = np.zeros(width), 0.0, 0
 
@@ -159,7 +159,7 @@ class _Sweeper:
     def realigned(self, R: np.ndarray, table: np.ndarray) -> np.ndarray:
         """The last sweep's columns in a new basis. They replace ``table`` unless components are dropped."""
         if len(R) < R.shape[1]:
-            table = simd.aligned_zeros((len(table), packed.record_width(len(R))), table.dtype)
+            table = aligned_zeros((len(table), packed.record_width(len(R))), table.dtype)
         moments = self._moments
         self._over_columns(R.shape[1], lambda part, work: packed.change_basis(moments[part], R, table[part], work))
         return table
@@ -168,7 +168,7 @@ class _Sweeper:
 def _table_of(columns: Columns, dtype: Any) -> np.ndarray:
     means = columns.means
     n_columns, size = means.shape
-    table = simd.aligned_zeros((n_columns, packed.record_width(size)), dtype)
+    table = aligned_zeros((n_columns, packed.record_width(size)), dtype)
     for i in range(size):
         table[:, packed.triangle(i) : packed.triangle(i + 1)] = means[:, : i + 1] * means[:, i, None]
     table[:, packed.triangle(size) :][:, :size] = means

@@ -7,6 +7,7 @@ import numpy as np
 from dimfold._incomplete import packed
 from dimfold._incomplete.observed import block_options
 from dimfold._kernels import simd
+from dimfold._kernels.aligned import aligned_zeros
 from dimfold._kernels.jit import kernel, read_only
 from dimfold._matrix.blocks import SparseBlock
 from dimfold._matrix.seam import Matrix
@@ -23,7 +24,7 @@ def padded(size: int) -> int:
 def column_factors(means: np.ndarray, variances: Any) -> np.ndarray:
     """The columns as kernels read them: for each, the means and then the variances of b, both padded with zeros."""
     n_columns, size = means.shape
-    factors = simd.aligned_zeros((n_columns, 2, padded(size)))
+    factors = aligned_zeros((n_columns, 2, padded(size)))
     factors[:, 0, :size], factors[:, 1, :size] = means, variances
     return factors
 

@@ -16,6 +16,7 @@ from dimfold._incomplete.fold_in import LANES, STEP, column_factors, padded
 from dimfold._incomplete.iteration import Columns, Progress
 from dimfold._incomplete.priors import Prior, Realignment, Summary, Weights
 from dimfold._kernels import simd
+from dimfold._kernels.aligned import aligned_zeros
 from dimfold._kernels.jit import kernel
 from dimfold._matrix.blocks import SparseBlock
 
@@ -96,7 +97,7 @@ class _Sums:
 
     @classmethod
     def start(cls, n_columns: int, size: int) -> "_Sums":
-        return cls(simd.aligned_zeros((n_columns, 2, padded(size))), np.zeros((size, size)), np.empty(n_columns))
+        return cls(aligned_zeros((n_columns, 2, padded(size))), np.zeros((size, size)), np.empty(n_columns))
 
     def __iadd__(self, other: "_Sums") -> "_Sums":
         self.columns += other.columns
@@ -139,7 +140,7 @@ def evaluate(prior: Prior, columns: Columns, place_rows: Any, exponent: float) -
         for first in range(0, block.shape[0], tile := max(1, _TILE_NUMBERS // width)):
             pointers = indptr[first : first + tile + 1]
             rows = slice(first_row + first, first_row + first + len(pointers) - 1)
-            z, slopes, curvatures = simd.aligned_zeros((3, len(pointers) - 1, width))
+            z, slopes, curvatures = aligned_zeros((3, len(pointers) - 1, width))
             used = pointers[1:] > pointers[:-1]
             all_z[rows] = z[:, :size] = place_rows(rows)
             entries = (pointers, block.indices, block.data)

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from dimfold._kernels import simd
+from dimfold._kernels.aligned import aligned_zeros
 from dimfold._kernels.jit import kernel
 
 BATCH = 16
@@ -41,7 +42,7 @@ def diagonal_places(size: int) -> np.ndarray:
 
 
 def scratch_for(size: int, dtype: Any) -> np.ndarray:
-    return simd.aligned_zeros((record_width(size) + size * size + 3 * size + 2, BATCH), dtype)
+    return aligned_zeros((record_width(size) + size * size + 3 * size + 2, BATCH), dtype)
 
 
 @kernel

@@ -8,15 +8,12 @@ type. Each operation rounds as IEEE 754 says, so it gives the same bits on every
 Offsets count elements from the start of a contiguous array, whatever its shape. Nothing checks them.
 """
 
-import ctypes
 import functools
 import inspect
-import math
 import operator
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.core.registry import cpu_target
@@ -24,7 +21,8 @@ from numba.core.types.containers import UniTuple
 from numba.core.types.misc import unliteral
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-ALIGNMENT = 64
+from dimfold._kernels.aligned import CACHE_LINE
+
 _INT32 = ir.IntType(32)
 
 
@@ -36,26 +34,6 @@ def lanes(count: int) -> tuple[int, ...]:
 def register_bytes() -> int:
     """The size of a vector register of the CPU that Numba compiles for, for kernels whose sums must not spill."""
     return 64 if "+avx512f" in cpu_target.target_context.codegen().magic_tuple()[2] else 32
-
-
-def _aligned(allocate: Callable[..., np.ndarray], shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-    raw = allocate(math.prod(shape) * np.dtype(dtype).itemsize + ALIGNMENT, np.uint8)
-    return np.ndarray(shape, dtype, raw, -ctypes.addressof(ctypes.c_char.from_buffer(raw.data)) % ALIGNMENT)
-
-
-def aligned_zeros(shape: tuple[int, ...], dtype: Any = np.float64) -> np.ndarray:
-    """``np.zeros`` that starts on a cache line, so that no vector straddles two."""
-    return _aligned(np.zeros, shape, dtype)
-
-
-def aligned_empty(shape: tuple[int, ...], dtype: Any = np.float64) -> np.ndarray:
-    return _aligned(np.empty, shape, dtype)
-
-
-def aligned_copy(array: np.ndarray, dtype: Any = None) -> np.ndarray:
-    copy = aligned_empty(array.shape, dtype or array.dtype)
-    copy[...] = array
-    return copy
 
 
 class Vector(types.Type):
@@ -132,13 +110,11 @@ def _address(context: Any, builder: Any, array_type: Any, array: Any, offset_typ
     return builder.bitcast(element, context.get_value_type(Vector(array_type.dtype, count)).as_pointer())
 
 
-def _ends(context: Any, builder: Any, *arguments: Any) -> tuple[Any, Any]:
-    """The addresses of the first and the last ``half`` of ``n`` elements."""
-    array_type, array, offset_type, offset, n_type, n, half = arguments
-    offset, n = context.cast(builder, offset, offset_type, types.intp), context.cast(builder, n, n_type, types.intp)
+def _ends(context: Any, builder: Any, kinds: tuple[Any, ...], values: tuple[Any, ...], half: int) -> list[Any]:
+    """The addresses of the first and the last ``half`` of n elements. Both tuples describe (array, offset, n)."""
+    offset, n = (context.cast(builder, values[i], kinds[i], types.intp) for i in (1, 2))
     last = builder.add(offset, builder.sub(n, n.type(half)))
-    first, last = (_address(context, builder, array_type, array, types.intp, at, half) for at in (offset, last))
-    return first, last
+    return [_address(context, builder, kinds[0], values[0], types.intp, at, half) for at in (offset, last)]
 
 
 def _first_lanes(context: Any, builder: Any, n_type: Any, n: Any, count: int) -> Any:
@@ -215,7 +191,7 @@ def load_ends(array: Any, offset: Any, n: Any, like: Any) -> Any:
     half = like.count // 2
 
     def emit(context: Any, builder: Any, a: Any, at: Any, n_value: Any, _: Any) -> Any:
-        ends = _ends(context, builder, array, a, offset, at, n, n_value, half)
+        ends = _ends(context, builder, (array, offset, n), (a, at, n_value), half)
         first, last = (builder.load(end, align=1) for end in ends)
         return _shuffle(builder, first, list(range(like.count)), last)
 
@@ -229,10 +205,38 @@ def store_ends(array: Any, offset: Any, n: Any, vector: Any) -> Any:
 
     def emit(context: Any, builder: Any, a: Any, at: Any, n_value: Any, v: Any) -> None:
         value = _convert(context, builder, v, vector, Vector(array.dtype, vector.count))
-        for first, end in zip((0, half), _ends(context, builder, array, a, offset, at, n, n_value, half), strict=True):
+        ends = _ends(context, builder, (array, offset, n), (a, at, n_value), half)
+        for first, end in zip((0, half), ends, strict=True):
             builder.store(_shuffle(builder, value, list(range(first, first + half))), end, align=1)
 
     return types.void, emit
+
+
+def _narrows(array: Any, vector: Vector) -> bool:
+    return bool(array.dtype == types.float64 and vector.dtype == types.float32)
+
+
+@_operation
+def narrows(array: Any, vector: Any) -> Any:
+    """Whether elements must be rounded before they meet ``vector``, as a constant."""
+    return types.boolean, lambda context, *_: context.get_constant(types.boolean, _narrows(array, vector))
+
+
+@_operation
+def load_four(array: Any, offset: Any, vector: Any) -> Any:
+    """A tuple of four elements of any type. Where it ``narrows``, one instruction rounds them all."""
+    result = UniTuple(vector.dtype if _narrows(array, vector) else array.dtype, 4)
+
+    def emit(context: Any, builder: Any, a: Any, at: Any, _: Any) -> Any:
+        if _narrows(array, vector):
+            doubles = builder.load(_address(context, builder, array, a, offset, at, 4), align=1)
+            singles = builder.fptrunc(doubles, ir.VectorType(ir.FloatType(), 4))
+            return context.make_tuple(builder, result, [builder.extract_element(singles, _INT32(i)) for i in range(4)])
+        first = builder.gep(context.make_array(array)(context, builder, a).data, [at])
+        values = [context.unpack_value(builder, array.dtype, builder.gep(first, [_INT32(i)])) for i in range(4)]
+        return context.make_tuple(builder, result, values)
+
+    return result, emit
 
 
 @_operation
@@ -248,9 +252,15 @@ def prefetch(array: Any, offset: Any) -> Any:
 
 
 @_operation
+def width(vector: Any) -> Any:
+    """Its number of lanes, as a constant."""
+    return types.intp, lambda context, *_: context.get_constant(types.intp, vector.count)
+
+
+@_operation
 def per_cache_line(array: Any) -> Any:
     """How many of its elements fit in a cache line, as a constant."""
-    return types.intp, lambda context, *_: context.get_constant(types.intp, 8 * ALIGNMENT // array.dtype.bitwidth)
+    return types.intp, lambda context, *_: context.get_constant(types.intp, 8 * CACHE_LINE // array.dtype.bitwidth)
 
 
 @_operation

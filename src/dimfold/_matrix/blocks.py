@@ -1,6 +1,7 @@
 """Row blocks: the pieces of a matrix that functions are applied to."""
 
 import itertools
+from bisect import bisect_left
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -10,6 +11,8 @@ from dimfold._kernels.jit import read_only
 
 # Functions may copy a dense block, and often read it twice, so it should stay in the cache.
 DENSE_BLOCK_ENTRIES = 1 << 17
+# The CPU mostly fails to foresee where a sparse row ends, which costs as much as this many entries.
+_ROW_WEIGHT = 6
 _PARTS: dict[int, np.dtype] = {8: np.dtype(np.float32), 16: np.dtype(np.float64)}
 
 
@@ -76,14 +79,21 @@ def slice_rows(block: Block, first: int, end: int) -> Block:
     return block[first:end]
 
 
+def weight(block: Block) -> int:
+    """The time that a pass over ``block`` takes, in entries."""
+    return count_entries(block) + block.shape[0] * (_ROW_WEIGHT if isinstance(block, SparseBlock) else 1)
+
+
 def split_rows(block: Block, n_parts: int) -> list[tuple[int, Block]]:
-    """Cut into at most ``n_parts`` (first row, block) pairs that hold about equally many entries."""
+    """Cut into at most ``n_parts`` (first row, block) pairs of about equal ``weight``."""
     n_rows = block.shape[0]
     if n_parts <= 1 or n_rows <= 1:
         return [(0, block)]
-    cuts: np.ndarray = np.linspace(0, n_rows, n_parts + 1)[1:-1]
-    if isinstance(block, SparseBlock) and count_entries(block) > n_rows:
-        targets = np.linspace(block.indptr[0], block.indptr[-1], n_parts + 1)[1:-1]
-        cuts = np.searchsorted(block.indptr, targets.astype(block.indptr.dtype))
-    bounds = sorted({0, *cuts.astype(np.int64).tolist(), n_rows})
+    if isinstance(block, SparseBlock):
+        pointer, total = block.indptr.item, weight(block)
+        targets = (pointer(0) + total * part // n_parts for part in range(1, n_parts))
+        cuts = (bisect_left(range(n_rows), at, key=lambda row: pointer(row) + _ROW_WEIGHT * row) for at in targets)
+    else:
+        cuts = (n_rows * part // n_parts for part in range(1, n_parts))
+    bounds = sorted({0, *cuts, n_rows})
     return [(first, slice_rows(block, first, end)) for first, end in itertools.pairwise(bounds)]

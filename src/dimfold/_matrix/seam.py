@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable, Generator, Iterable, Sequence
@@ -12,7 +13,15 @@ import numpy as np
 
 from dimfold._kernels.job import Job
 from dimfold._kernels.threads import run_parallel
-from dimfold._matrix.blocks import DENSE_BLOCK_ENTRIES, Block, SparseBlock, count_entries, result_dtype, split_rows
+from dimfold._matrix.blocks import (
+    DENSE_BLOCK_ENTRIES,
+    Block,
+    SparseBlock,
+    count_entries,
+    result_dtype,
+    split_rows,
+    weight,
+)
 from dimfold._matrix.mapped import dropping_pages
 
 T = TypeVar("T")
@@ -53,8 +62,8 @@ class Matrix(abc.ABC):
     """Nanoseconds for each byte of a total of ``reduce``, where every chunk makes one and sends it on."""
     n_passes: int = 0
 
-    def small_block(self, cost: float) -> Block | None:
-        """All rows as one sparse block, if a pass over them is so quick that ``map`` would double its time."""
+    def small_block(self, cost: float) -> SparseBlock | None:
+        """All rows as one block, if a pass over them is so quick that ``map`` would double its time."""
         return None
 
     @abc.abstractmethod
@@ -95,7 +104,7 @@ class Matrix(abc.ABC):
 
 def deal(slab: Block, n_threads: int, block_entries: float, first_row: int = 0) -> list[Share]:
     """Cut ``slab`` into blocks of about ``block_entries``, and hand them to at most ``n_threads`` threads in turn."""
-    n_turns = max(1, math.ceil((count_entries(slab) + slab.shape[0]) / (n_threads * block_entries)))
+    n_turns = max(1, math.ceil(weight(slab) / (n_threads * block_entries)))
     blocks = [(first_row + row, block) for row, block in split_rows(slab, n_threads * n_turns)]
     return [blocks[thread::n_threads] for thread in range(min(n_threads, len(blocks)))]
 
@@ -113,8 +122,15 @@ class LocalMatrix(Matrix):
     def _rounds(self, n_threads: int, block_entries: float) -> Generator[Sequence[Share], None, None]:
         """All rows, as rounds in which each share runs on a thread of its own. The first runs on the calling thread."""
 
-    def _sweep(self, visit: Visit, cost: float, memory: float, max_entries: int | None) -> None:
-        """Call ``visit(thread, block, first_row, rows)`` for each block. Each run gives a thread the same ones."""
+    def _pooled(self, shares: Sequence[Share]) -> Sequence[Share]:
+        """Shares from which each thread takes the next block that is left, where blocks are not bound to a thread."""
+        return shares
+
+    def _sweep(self, visit: Visit, cost: float, memory: float, max_entries: int | None, pools: bool) -> None:
+        """Call ``visit(thread, block, first_row, rows)`` for each block.
+
+        Each run gives a thread the same blocks. Where that does not matter, ``pools`` spares waiting for a slow core.
+        """
         job = self.job
         work = (self.n_entries + self.shape[0]) * cost
         n_threads = job.threads_for(work)
@@ -139,7 +155,7 @@ class LocalMatrix(Matrix):
                 job.advance(block.shape[0])
 
         with contextlib.closing(self._rounds(n_threads, block_entries)) as rounds:
-            for shares in rounds:
+            for shares in map(self._pooled, rounds) if pools else rounds:
                 run_parallel(functools.partial(visit_share, shares), len(shares), on_error=lambda: stopped.append(True))
 
     @abc.abstractmethod
@@ -171,7 +187,7 @@ class LocalMatrix(Matrix):
         def visit(_: int, block: Block, first_row: int, rows: slice) -> None:
             function(result[rows], self._prepared(block), first_row, *[side[rows] for side in sides])
 
-        self._sweep(visit, cost, memory, max_entries)
+        self._sweep(visit, cost, memory, max_entries, pools=True)
         return result if out is None else out
 
     def reduce(
@@ -192,7 +208,7 @@ class LocalMatrix(Matrix):
                 totals[thread] = start()
             function(totals[thread], self._prepared(block), first_row, *[side[rows] for side in sides])
 
-        self._sweep(visit, cost, memory, max_entries)
+        self._sweep(visit, cost, memory, max_entries, pools=False)
         parts = [totals.pop(thread) for thread in sorted(totals)] or [start()]
         while len(parts) > 2 and memory > _LARGE_TOTAL:
             parts = _combined_in_pairs(combine, parts)
@@ -216,21 +232,24 @@ class InMemory(LocalMatrix):
         if self.shape[0]:
             yield self._known_shares[n_threads, block_entries]
 
+    def _pooled(self, shares: Sequence[Share]) -> Sequence[Share]:
+        return [iter(sorted(itertools.chain(*shares), key=operator.itemgetter(0)))] * len(shares)
+
     def _is_one_call(self, cost: float, memory: float = 0, max_entries: int | None = None) -> bool:
         job, size = self.job, self.n_entries + self.shape[0]
         is_small = 0 < size <= (max_entries or DENSE_BLOCK_ENTRIES) and size * cost < _WORK_PER_BLOCK
         return is_small and job.threads_for(size * cost) == 1 and not job.shows_progress and job.fits(memory)
 
-    def _sweep(self, visit: Visit, cost: float, memory: float, max_entries: int | None) -> None:
+    def _sweep(self, visit: Visit, cost: float, memory: float, max_entries: int | None, pools: bool) -> None:
         if not self._is_one_call(cost, memory, max_entries):
-            return super()._sweep(visit, cost, memory, max_entries)
+            return super()._sweep(visit, cost, memory, max_entries, pools)
         if not self.is_sparse:
             self.job.use_blas()
         self.n_passes += 1
         visit(0, self.block, 0, slice(None))  # dealing out the blocks would take as long as the work
 
-    def small_block(self, cost: float) -> Block | None:
-        return self.block if self.is_sparse and self._is_one_call(cost) else None
+    def small_block(self, cost: float) -> SparseBlock | None:
+        return self.block if isinstance(self.block, SparseBlock) and self._is_one_call(cost) else None
 
     def _overlaps(self, out: np.ndarray) -> bool:
         return np.may_share_memory(out, self.block.data if isinstance(self.block, SparseBlock) else self.block)

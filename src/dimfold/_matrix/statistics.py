@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dimfold._kernels import quads, simd
+from dimfold._kernels.aligned import aligned_zeros
 from dimfold._kernels.jit import kernel, read_only
 from dimfold._kernels.job import Job
 from dimfold._matrix.blocks import Block, SparseBlock
@@ -100,7 +101,7 @@ def _add_block(frame: np.ndarray | None, part: str, sums: np.ndarray, block: Blo
         data = np.ascontiguousarray(getattr(block.data[block.entries], part))
         _add_entries(sums, block.indices[block.entries], read_only(data), frame)
     else:
-        by_kind = simd.aligned_zeros((4, len(sums) + -len(sums) % len(_COLUMNS)))
+        by_kind = aligned_zeros((4, len(sums) + -len(sums) % len(_COLUMNS)))
         _add_dense_rows(by_kind, read_only(np.ascontiguousarray(getattr(block, part))), frame)
         sums += by_kind.T[: len(sums)]
 
@@ -109,7 +110,7 @@ def _real_moments(matrix: Matrix, part: str) -> Moments:
     n_rows, n_columns = matrix.shape
 
     def measure(frame: np.ndarray | None) -> np.ndarray:
-        start = partial(simd.aligned_zeros, (n_columns, 4))
+        start = partial(aligned_zeros, (n_columns, 4))
         return matrix.reduce(
             partial(_add_block, frame, part), start, cost=0.6 if matrix.is_sparse else 0.2, memory=64 * n_columns
         ).T

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from dimfold._kernels import simd
+from dimfold._kernels.aligned import aligned_copy
 from dimfold._kernels.job import Job
+from dimfold._matrix.blocks import SparseBlock
 from dimfold._operators.rank_one import combine_rows, subtract_outer
 
 
@@ -49,6 +50,10 @@ class Operator(abc.ABC):
         T = self.apply(V)
         T += bias
         return self.adjoint(T), np.ones(len(T)) @ T
+
+    def rows_in_memory(self) -> SparseBlock | None:
+        """The sparse matrix that the operator is, if it is nothing else and lies in memory."""
+        return None
 
     def gram_memory(self, width: int) -> int:
         """The least bytes that ``gram`` needs for ``width`` vectors, its result included."""
@@ -134,10 +139,10 @@ class Demeaned(Wrapper):
         return self._demean(self.inner.apply(V))
 
     def adjoint(self, U: np.ndarray) -> np.ndarray:
-        return self.inner.adjoint(self._demean(simd.aligned_copy(U)))
+        return self.inner.adjoint(self._demean(aligned_copy(U)))
 
     def outer_gram(self, U: np.ndarray) -> np.ndarray:
-        return self._demean(self.inner.outer_gram(self._demean(simd.aligned_copy(U))))
+        return self._demean(self.inner.outer_gram(self._demean(aligned_copy(U))))
 
     def gram_memory(self, width: int) -> int:
         return self.inner.gram_memory(width)
@@ -156,7 +161,7 @@ class Weighted(Wrapper):
         return np.multiply(W, self._column.astype(W.real.dtype, copy=False), out=W)
 
     def _weighted_copy(self, V: np.ndarray) -> np.ndarray:
-        return self._weigh(simd.aligned_copy(V, np.promote_types(V.dtype, self._least_dtype)))
+        return self._weigh(aligned_copy(V, np.promote_types(V.dtype, self._least_dtype)))
 
     def apply(self, V: np.ndarray) -> np.ndarray:
         return self.inner.apply(self._weighted_copy(V))

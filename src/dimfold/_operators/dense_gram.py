@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from dimfold._kernels import quads, simd
+from dimfold._kernels.aligned import aligned_zeros
 from dimfold._kernels.jit import kernel, read_only
 
 _GROUP = 4
@@ -72,7 +73,7 @@ def add_gram(V: np.ndarray, bias: np.ndarray, W: np.ndarray, rows: np.ndarray) -
     """As ``products.add_gram``, for what it ``suits``."""
     (n, width), like = V.shape, simd.lanes(simd.register_bytes() // V.itemsize)
     n_vectors = -(-width // _GROUP) * _GROUP
-    Vt, Wt = simd.aligned_zeros((2, n_vectors, -(-n // len(like)) * len(like)), V.dtype)
+    Vt, Wt = aligned_zeros((2, n_vectors, -(-n // len(like)) * len(like)), V.dtype)
     padded_bias, sums = np.zeros(n_vectors, V.dtype), np.zeros(n_vectors)
     Vt[:width, :n], padded_bias[:width] = V.T, bias
     _add_gram(read_only(rows), Vt, padded_bias, Wt, sums, like)

@@ -5,14 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from dimfold._kernels import simd
-from dimfold._matrix.blocks import Block, single_dtype
-from dimfold._matrix.seam import LocalMatrix, Matrix
+from dimfold._kernels.aligned import CACHE_LINE, aligned_copy, aligned_zeros
+from dimfold._matrix.blocks import SparseBlock, single_dtype
+from dimfold._matrix.seam import InMemory, LocalMatrix, Matrix
 from dimfold._operators import products
 from dimfold._operators.base import Adjoint, Operator
 
 # transform may copy components up to this size. Larger ones may be a map that processes share.
 _LARGEST_COPY = 2_000_000
+# In nanoseconds. Blocks this brief let all threads finish together.
+_WORK_PER_SHARED_BLOCK = 2_000_000
 
 
 def entry_cost(matrix: Matrix, width: int) -> float:
@@ -40,11 +42,12 @@ def multiply(
     n, width = V.shape
     if not isinstance(matrix, LocalMatrix):
         return matrix.map(partial(products.multiply, V, bias, weights, factors), width, dtype or V.dtype, out=out)
-    is_ragged = width > 8 and V.strides[0] % simd.ALIGNMENT and V.nbytes <= _LARGEST_COPY
+    is_ragged = width > 8 and V.strides[0] % CACHE_LINE and V.nbytes <= _LARGEST_COPY
     if matrix.is_sparse and is_ragged and matrix.n_entries > 16 * n and matrix.job.fits(2 * V.nbytes):
         V = _padded(V, -(-width // 8) * 8)  # runs that start on cache lines are read half again as fast
     function, cost = partial(products.multiply, V, bias, weights, factors), entry_cost(matrix, width)
-    return matrix.map(function, width, dtype or V.dtype, out=out, cost=cost, max_entries=_dense_entries(matrix, width))
+    max_entries = int(_WORK_PER_SHARED_BLOCK / cost) if matrix.is_sparse else _dense_entries(matrix, width)
+    return matrix.map(function, width, dtype or V.dtype, out=out, cost=cost, max_entries=max_entries)
 
 
 def _dense_entries(matrix: Matrix, width: int) -> int | None:
@@ -55,7 +58,7 @@ def _dense_entries(matrix: Matrix, width: int) -> int | None:
 
 
 def _padded(V: np.ndarray, width: int) -> np.ndarray:
-    padded = simd.aligned_zeros((len(V), width), V.dtype)
+    padded = aligned_zeros((len(V), width), V.dtype)
     padded[:, : V.shape[1]] = V
     return padded
 
@@ -67,11 +70,11 @@ def _entries_per_single_sum(matrix: Matrix) -> int | None:
         return entries
     # Several threads have a sum each. A lone one splits its own, so as to be no less accurate.
     is_alone = matrix.n_entries > 1e6 and matrix.job.n_threads == 1
-    return (matrix.n_entries + matrix.shape[0]) // 2 + 1 if is_alone else None
+    return int(0.6 * matrix.n_entries) if is_alone else None
 
 
 def _add_in_single(function: Any, total: np.ndarray, *arguments: Any) -> None:
-    part = simd.aligned_zeros(total.shape, single_dtype(total.dtype))
+    part = aligned_zeros(total.shape, single_dtype(total.dtype))
     function(part, *arguments)
     total += part
 
@@ -105,12 +108,12 @@ class MatrixOperator(Operator):
     def _working(self, block: np.ndarray) -> np.ndarray:
         """Contiguous, and of the type to compute in."""
         dtype = block.dtype if block.dtype == self._single_dtype else self.dtype
-        return block if block.dtype == dtype and block.flags.c_contiguous else simd.aligned_copy(block, dtype)
+        return block if block.dtype == dtype and block.flags.c_contiguous else aligned_copy(block, dtype)
 
     def _padded_width(self, width: int) -> int:
         return products.padded_width(width, self.dtype) if self.matrix.is_sparse else width
 
-    def _quick_rows(self, vectors: np.ndarray) -> Block | None:
+    def _quick_rows(self, vectors: np.ndarray) -> SparseBlock | None:
         """All rows, counted as a pass, if their product with these is too brief to go through the seam."""
         rows = self._small_block if vectors.shape[1] <= 4 else None
         self.matrix.n_passes += rows is not None
@@ -127,7 +130,7 @@ class MatrixOperator(Operator):
             dtype = self.dtype  # BLAS sums each block apart anyway
         elif dtype != self.dtype and (max_entries := _entries_per_single_sum(self.matrix)):
             function, dtype, n_bytes = partial(_add_in_single, function), self.dtype, 3 * n_bytes
-        start = partial(simd.aligned_zeros, shape, dtype)
+        start = partial(aligned_zeros, shape, dtype)
         total = self.matrix.reduce(function, start, sides=sides, cost=cost, memory=n_bytes, max_entries=max_entries)
         return total[:, : like.shape[1]]
 
@@ -139,6 +142,10 @@ class MatrixOperator(Operator):
         out = np.empty((self.shape[0], len(bias)), V.dtype)
         products.multiply(V, bias, None, None, out, rows, 0)
         return out
+
+    def rows_in_memory(self) -> SparseBlock | None:
+        block = self.matrix.block if isinstance(self.matrix, InMemory) else None
+        return block if isinstance(block, SparseBlock) else None
 
     def adjoint(self, U: np.ndarray) -> np.ndarray:
         U = self._working(U)

@@ -15,6 +15,7 @@ import numpy as np
 
 from dimfold._kernels import simd
 from dimfold._kernels.jit import kernel, read_only
+from dimfold._kernels.stack import stack_array
 from dimfold._matrix.blocks import Block, SparseBlock, as_reals
 from dimfold._operators import dense_gram
 
@@ -22,7 +23,8 @@ CACHE_BYTES = 600_000
 """Vectors beyond this size do not stay in a core's own cache."""
 # In entries. On a loaded server a line takes several hundred nanoseconds to arrive, and an entry about one to use.
 _ROWS_AHEAD, _RUNS_AHEAD = 1024, 160
-_SHORT_ROW = 20
+_SHORT_ROW, _LONG_ROW = 20, 64
+_GROUP_ENTRIES, _GROUP_NUMBERS = 100_000, 8192
 _FEWEST_LANES = 4
 
 
@@ -70,31 +72,63 @@ def _joined(data: Any, total: Any, other: Any) -> Any:
 
 
 @kernel(inline=True)
+def _end_of_fours(data: Any, first: int, end: int, run: Any) -> int:
+    """Rounding an entry costs as much as using it, unless four are rounded together."""
+    return end - ((end - first) & 3) if simd.narrows(data, run) else first
+
+
+@kernel(inline=True)
+def _gather_entry(
+    row: Any, entry: int, value: Any, weights: Any, V: Any, column: int, n: Any, sums: Any, like: Any
+) -> Any:
+    index = np.uintp(row[0][np.uintp(entry)])
+    at = np.intp(index) * V.shape[1] + column
+    run = simd.load(V, at, like) if n is None else _load_run(V, at, n, like)
+    return _accumulate(row[1], value if weights is None else value * weights[index], run, sums[0], sums[1], like)
+
+
+@kernel(inline=True)
 def _gather(row: Any, weights: Any, V: Any, column: int, n: Any, total: Any, like: Any, far: bool) -> Any:
     """``total`` plus a row times columns of ``V``, from ``column`` on: ``n`` of them, or for None a whole vector."""
     indices, data, first, end = row
-    other, fetches = total - total, far & (end + _RUNS_AHEAD <= len(indices))
-    for entry in range(first, end):
+    sums, fetches = (total, total - total), far & (end + _RUNS_AHEAD <= len(indices))
+    middle = _end_of_fours(data, first, end, total)
+    for entry in range(first, middle, 4):
+        if fetches:
+            for step in range(4):
+                _fetch_run(V, indices, entry + step, column, n, like)
+        values = simd.load_four(data, entry, total)
+        for step in range(4):
+            sums = _gather_entry(row, entry + step, values[step], weights, V, column, n, sums, like)
+    for entry in range(middle, end):
         if fetches:
             _fetch_run(V, indices, entry, column, n, like)
-        index = np.uintp(indices[np.uintp(entry)])
-        at = np.intp(index) * V.shape[1] + column
-        value = data[np.uintp(entry)] if weights is None else data[np.uintp(entry)] * weights[index]
-        run = simd.load(V, at, like) if n is None else _load_run(V, at, n, like)
-        total, other = _accumulate(data, value, run, total, other, like)
-    return _joined(data, total, other)
+        sums = _gather_entry(row, entry, data[np.uintp(entry)], weights, V, column, n, sums, like)
+    return _joined(data, *sums)
+
+
+@kernel(inline=True)
+def _scatter_entry(indices: Any, entry: int, value: Any, run: Any, W: Any, column: int) -> None:
+    at = np.intp(indices[np.uintp(entry)]) * W.shape[1] + column
+    simd.store(W, at, simd.multiply_add(simd.conjugate(value), run, simd.load(W, at, run)))
 
 
 @kernel(inline=True)
 def _scatter(row: Any, run: Any, W: Any, column: int, like: Any, far: bool) -> None:
     """Add a row's conjugate transpose times ``run`` to ``W``, from ``column`` on."""
     indices, data, first, end = row
-    fetches = far & (end + _RUNS_AHEAD <= len(indices))
-    for entry in range(first, end):
+    fetches, middle = far & (end + _RUNS_AHEAD <= len(indices)), _end_of_fours(data, first, end, run)
+    for entry in range(first, middle, 4):
+        if fetches:
+            for step in range(4):
+                _fetch_run(W, indices, entry + step, column, None, like)
+        values = simd.load_four(data, entry, run)
+        for step in range(4):
+            _scatter_entry(indices, entry + step, values[step], run, W, column)
+    for entry in range(middle, end):
         if fetches:
             _fetch_run(W, indices, entry, column, None, like)
-        at = np.intp(indices[np.uintp(entry)]) * W.shape[1] + column
-        simd.store(W, at, simd.multiply_add(simd.conjugate(data[np.uintp(entry)]), run, simd.load(W, at, like)))
+        _scatter_entry(indices, entry, data[np.uintp(entry)], run, W, column)
 
 
 @kernel(inline=True)
@@ -162,13 +196,23 @@ def _csr_add_gram(indptr: Any, indices: Any, data: Any, V: Any, bias: Any, W: An
                 entry += np.uintp(1)
         simd.store(W, sums, total)
         return
-    for i in range(len(indptr) - 1):
-        row = (indices, data, np.intp(indptr[i]), np.intp(indptr[i + 1]))
+    # Long rows go in groups, so that V and W take turns in the cache. Short ones go singly: the CPU then foresees where
+    # a row's second loop ends from its first.
+    n_rows, runs = len(indptr) - 1, stack_array(_GROUP_NUMBERS, V.dtype)
+    length = (indptr[-1] - indptr[0]) // max(1, n_rows)
+    group = 1 if length < _LONG_ROW else max(1, min(_GROUP_ENTRIES // length, _GROUP_NUMBERS // len(like)))
+    for top in range(0, n_rows, group):
+        bottom = min(top + group, n_rows)
         for column in range(0, V.shape[1], len(like)):
-            run = _gather(row, None, V, column, None, simd.load(bias, column, like), like, far)
-            _fetch_rows(*row)
-            _scatter(row, run, W, column, like, far)
-            simd.store(W, sums + column, simd.load(W, sums + column, like) + run)
+            for i in range(top, bottom):
+                row = (indices, data, np.intp(indptr[i]), np.intp(indptr[i + 1]))
+                run = _gather(row, None, V, column, None, simd.load(bias, column, like), like, far)
+                _fetch_rows(*row)
+                simd.store(runs, (i - top) * len(like), run)
+                simd.store(W, sums + column, simd.load(W, sums + column, like) + run)
+            for i in range(top, bottom):
+                row = (indices, data, np.intp(indptr[i]), np.intp(indptr[i + 1]))
+                _scatter(row, simd.load(runs, (i - top) * len(like), like), W, column, like, far)
 
 
 @functools.cache

@@ -4,8 +4,9 @@ import numpy as np
 
 from dimfold._kernels import simd
 from dimfold._kernels.jit import kernel
+from dimfold._kernels.stack import stack_array
 from dimfold._projection.generator import COLUMNS_PER_SIGN_VECTOR, SIXTEEN, keys_of, words
-from dimfold._projection.intrinsics import stack_array, with_sign_flips
+from dimfold._projection.intrinsics import with_sign_flips
 from dimfold._projection.row_checks import in_order, row_range, store_part
 
 _CHUNK = 64

@@ -8,8 +8,8 @@ import numpy as np
 
 from dimfold._kernels import simd
 from dimfold._kernels.jit import kernel
+from dimfold._kernels.stack import stack_array
 from dimfold._projection.generator import keys_of, word
-from dimfold._projection.intrinsics import stack_array
 from dimfold._projection.row_checks import row_range
 
 FEW_COLUMNS = 8

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from dimfold._kernels.aligned import aligned_zeros
 from dimfold._kernels.jit import read_only
 from dimfold._kernels.job import Job
-from dimfold._kernels.simd import aligned_zeros
 from dimfold._kernels.threads import run_parallel
 from dimfold._matrix.blocks import SparseBlock, count_entries
 from dimfold._matrix.sorting import as_floats, sorted_rows

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
+from dimfold._kernels.aligned import aligned_zeros
 from dimfold._kernels.jit import kernel, read_only
 from dimfold._kernels.job import ALWAYS_AVAILABLE
-from dimfold._kernels.simd import aligned_zeros
 from dimfold._matrix.blocks import Block, SparseBlock
 from dimfold._matrix.seam import InMemory, LocalMatrix, Matrix
 from dimfold._projection.matrix import RandomMatrix, refuse_overflow

@@ -11,8 +11,9 @@ import numpy as np
 
 from dimfold._kernels import simd
 from dimfold._kernels.jit import kernel
+from dimfold._kernels.stack import stack_array
 from dimfold._projection.generator import SIXTEEN, WIDEST_NARROW_BLOCK, block_start, gaps, keys_of, word
-from dimfold._projection.intrinsics import lowest_bit, stack_array
+from dimfold._projection.intrinsics import lowest_bit
 from dimfold._projection.row_checks import all_finite, in_order, lanes_where, row_range
 
 ROWS_AT_ONCE = 16

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dimfold._kernels import simd
+from dimfold._kernels.aligned import aligned_empty, aligned_zeros
 from dimfold._kernels.job import Job
 from dimfold._kernels.threads import run_parallel
 from dimfold._matrix.blocks import as_reals
@@ -30,11 +31,17 @@ def basis_bytes(length: int, capacity: int, dtype: Any) -> int:
 
 
 def random_block(rng: np.random.Generator, shape: tuple[int, int], dtype: Any) -> np.ndarray:
-    block = simd.aligned_empty(shape, dtype)
+    block = aligned_empty(shape, dtype)
     reals = as_reals(block)
     rng.random(dtype=reals.dtype, out=reals)
     reals -= 0.5
     return block
+
+
+def _runs(tiles: np.ndarray, n_vectors: int) -> list[slice]:
+    """As many tiles as leave that many vectors of each in the cache. Singly, threads would queue for the GIL."""
+    step = 1 + 192 // max(1, n_vectors)
+    return [slice(first, first + step) for first in range(0, len(tiles), step)]
 
 
 class _Share(NamedTuple):
@@ -60,13 +67,17 @@ class Basis:
         self._lanes = simd.lanes(simd.register_bytes() // np.finfo(dtype).dtype.itemsize)
         self._i = 1j if self.dtype.kind == "c" else None
         n_tiles, self._tile_length = _tiling(length, self.dtype)
-        self._tiles = simd.aligned_empty((n_tiles, capacity, self._tile_length), dtype)
+        self._tiles = aligned_empty((n_tiles, capacity, self._tile_length), dtype)
         last, filled = divmod(length, self._tile_length)
         self._tiles[last : last + 1, :, filled:] = self._tiles[last + 1 :] = 0
         self._shares: dict[int, list[_Share]] = {}
         self._n_recombined = 0
         self.newest = np.empty((length, 0), dtype)
         """The block that was appended last, as columns. The next overwrites it."""
+
+    @property
+    def capacity(self) -> int:
+        return int(self._tiles.shape[1])
 
     def _shares_for(self, work: float) -> list[_Share]:
         """``work`` is nanoseconds for each of the ``length`` entries."""
@@ -82,7 +93,7 @@ class Basis:
                 first, end = n_tiles * thread // n_threads, n_tiles * (thread + 1) // n_threads
                 tiles = self._tiles[first:end]
                 removed, inverse = np.zeros(small, self._double), np.zeros((_WIDEST_BLOCK,) * 2, self._double)
-                sums = as_reals(simd.aligned_zeros((_WIDEST_BLOCK, step), self.dtype))
+                sums = as_reals(aligned_zeros((_WIDEST_BLOCK, step), self.dtype))
                 own = (as_reals(tiles), removed, np.zeros(small, self.dtype), inverse, sums)
                 shares.append(_Share(thread, slice(first * step, end * step), tiles, own, products))
         return self._shares[n_threads]
@@ -125,7 +136,7 @@ class Basis:
         block, width = self.count, columns.shape[1]
         end, columns = block + width, np.ascontiguousarray(columns)
         if self.newest.shape[1] != width:
-            self.newest = simd.aligned_zeros(columns.shape, self.dtype)
+            self.newest = aligned_zeros(columns.shape, self.dtype)
         last_stage = kernels.NORMALISE + (end <= self.length)
         coefficients, products, growth = self._run(kernels.PUT, last_stage, (coupled, block, end), columns)
         if end > self.length or growth == math.inf:
@@ -185,7 +196,7 @@ class Basis:
                 return removed, math.sqrt(after) if after > negligible else 0.0
 
     def grow(self, capacity: int) -> None:
-        old, self._tiles = self._tiles, simd.aligned_zeros((len(self._tiles), capacity, self._tile_length), self.dtype)
+        old, self._tiles = self._tiles, aligned_zeros((len(self._tiles), capacity, self._tile_length), self.dtype)
         self._tiles[:, : self.count] = old[:, : self.count]
         self._shares.clear()
 
@@ -204,21 +215,22 @@ class Basis:
         transposed = np.ascontiguousarray(mixture.T, self.dtype if self._n_recombined <= 2 else self._double)
 
         def recombine_tiles(share: _Share) -> None:
-            combined = np.empty((n_new, self._tile_length), transposed.dtype)
-            for tile in share.tiles:
-                tile[first : first + n_new] = np.matmul(transposed, tile[first : first + n_old], out=combined)
-                tile[first + n_new : self.count] = tile[rest]
+            for run in _runs(share.tiles, n_new):
+                tiles = share.tiles[run]
+                tiles[:, first : first + n_new] = transposed @ tiles[:, first : first + n_old]
+                tiles[:, first + n_new : self.count] = tiles[:, rest]
 
         self._in_parallel(recombine_tiles, 0.02 * mixture.size)
 
     def combinations(self, mixture: np.ndarray) -> np.ndarray:
         """The first ``len(mixture)`` vectors times ``mixture``, as the columns of a double-precision array."""
         step, mixture = self._tile_length, mixture.astype(self.dtype)
-        columns = simd.aligned_empty((len(self._tiles) * step, mixture.shape[1]), self._double)
+        columns = aligned_empty((len(self._tiles) * step, mixture.shape[1]), self._double)
 
         def combine_tiles(share: _Share) -> None:
-            for tile, out in zip(share.tiles, columns[share.rows].reshape(len(share.tiles), step, -1), strict=True):
-                np.matmul(tile[: len(mixture)].T, mixture, out=out)
+            out = columns[share.rows].reshape(len(share.tiles), step, -1)
+            for run in _runs(share.tiles, mixture.shape[1]):
+                np.matmul(share.tiles[run, : len(mixture)].swapaxes(1, 2), mixture, out=out[run])
 
         self._in_parallel(combine_tiles, 0.02 * mixture.size)
         return columns[: self.length]

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from dimfold._kernels.job import Job
 from dimfold._operators.base import Operator
+from dimfold._operators.recurrence import Recurrence
 from dimfold._spectral.basis import Basis, basis_bytes
 from dimfold._spectral.filters import Chebyshev
 from dimfold._spectral.small_eigh import eigenpairs, lapack
@@ -139,11 +139,9 @@ class Lanczos(Factorisation):
     The ``precise_steps``, counted from 0, multiply in double precision, whatever the type of the basis.
     """
 
-    def __init__(
-        self, product: Product, n: int, capacity: int, dtype: Any, job: Job, rng: Any, precise_steps: range = range(0)
-    ) -> None:
-        super().__init__((Basis(n, capacity, dtype, job, rng),), capacity)
-        self._product, self._job, self._precise_steps, self._n_steps = product, job, precise_steps, 0
+    def __init__(self, basis: Basis, product: Product, recur: Recurrence, precise_steps: range = range(0)) -> None:
+        super().__init__((basis,), basis.capacity)
+        self._product, self._recur, self._precise_steps, self._n_steps = product, recur, precise_steps, 0
 
     def step(self) -> None:
         (basis,) = self.bases
@@ -152,7 +150,7 @@ class Lanczos(Factorisation):
         if self._n_steps in self._precise_steps:
             block = block.astype(self._small.dtype, copy=False)
         self._n_steps += 1
-        image = polynomial.apply(self._product, self._job, block) if polynomial else self._product(block)
+        image = self._recur(block, polynomial.steps) if polynomial else self._product(block)
         coefficients = self._append(basis, image, self._coupled)
         self._small[: len(coefficients), first:end] = coefficients
         self.size, self._coupled = end, first

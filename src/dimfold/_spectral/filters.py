@@ -6,16 +6,11 @@ guess at the far end costs time only. The near end lies short of the k-th Ritz v
 """
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from dimfold._kernels.jit import kernel
-from dimfold._kernels.job import Job
-from dimfold._matrix.blocks import as_reals
-from dimfold._operators.rank_one import in_parts
+from dimfold._operators.recurrence import Steps
 from dimfold._spectral.tolerance import Tolerance
 
 _DEGREES = (15, 13, 11, 9, 7, 5)
@@ -23,14 +18,6 @@ _DEGREES = (15, 13, 11, 9, 7, 5)
 _LEAST_RESIDUAL = 0.01
 # Rounding follows the polynomial's largest value, so that may be only this many times its k-th.
 _WIDEST_RANGE = 300.0
-
-
-@kernel
-def _recur(image: Any, current: Any, previous: Any, scale: float, shift: float, carry: float) -> None:
-    """A step of Chebyshev's recurrence, in place in ``image``, which holds the operator times ``current``."""
-    scale, shift, carry = image.dtype.type(scale), image.dtype.type(shift), image.dtype.type(carry)
-    for at in range(len(image)):
-        image[at] = image[at] * scale - current[at] * shift - previous[at] * carry
 
 
 @dataclass(frozen=True)
@@ -65,24 +52,16 @@ class Chebyshev:
                 return cls(centre, radius, degree)
         return None
 
-    def apply(self, product: Callable[[np.ndarray], np.ndarray], job: Job, block: np.ndarray) -> np.ndarray:
-        """The polynomial of the operator, times ``block``."""
-
-        def recur(rows: slice) -> None:
-            _recur(image[rows], current[rows], previous[rows], scale, scale * self.centre, carry)
-
-        previous = current = as_reals(block).ravel()
-        for carry in (0.0, *[1.0] * (self.degree - 1)):
-            block = np.ascontiguousarray(product(block), block.dtype)
-            image, scale = as_reals(block).ravel(), (1 + carry) / self.radius
-            in_parts(job, image, recur)
-            previous, current = current, image
-        return block
+    @property
+    def steps(self) -> Steps:
+        scale, shift = 1 / self.radius, self.centre / self.radius
+        return [(scale, shift, 0.0)] + [(2 * scale, 2 * shift, 1.0)] * (self.degree - 1)
 
     def argument(self, value: float) -> float:
         """The operator's eigenvalue at which the polynomial has this one. A damped one stands at the interval's end."""
-        place = math.cosh(math.acosh(max(abs(value), 1)) / self.degree)
-        return self.centre + self.radius * math.copysign(place, value)
+        size = abs(value)
+        place = math.cosh(math.acosh(size) / self.degree) if size > 1 else 1
+        return self.centre + self.radius * (place if value >= 0 else -place)
 
     def limits(self, tolerance: Tolerance, value: float) -> tuple[float, float]:
         """What ``tolerance`` means at a Ritz value of the polynomial: as a residual, and as a distance from others."""

@@ -54,6 +54,8 @@ class Plan:
     """The part of a step that goes to its products."""
     cost: float
     """A guess for the whole run."""
+    has_quartets: bool = False
+    """The steps multiply a copy of the matrix, which ``n_bytes`` counts."""
 
     @property
     def is_single(self) -> bool:

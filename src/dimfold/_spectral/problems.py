@@ -3,13 +3,17 @@
 import abc
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from dimfold._matrix.blocks import SparseBlock
+from dimfold._operators import quartets
 from dimfold._operators.base import Operator
+from dimfold._operators.recurrence import Steps, by_products
 from dimfold._spectral import tall
-from dimfold._spectral.basis import orthonormalised
+from dimfold._spectral.basis import Basis, orthonormalised
 from dimfold._spectral.factorisations import Bidiagonalisation, Factorisation, Lanczos, Product
 from dimfold._spectral.planning import Plan, Work, choose_plan
 from dimfold._spectral.restarts import Goal
@@ -58,8 +62,11 @@ class Problem(abc.ABC):
     def plan(self, dtype: np.dtype | None = None) -> Plan:
         goal = self.goal
         if (goal.k, dtype) not in self._plans:
-            self._plans[goal.k, dtype] = choose_plan(self.work, goal.k, self.is_slow, goal.job, goal.work, dtype)
+            self._plans[goal.k, dtype] = self._new_plan(dtype)
         return self._plans[goal.k, dtype]
+
+    def _new_plan(self, dtype: np.dtype | None) -> Plan:
+        return choose_plan(self.work, self.goal.k, self.is_slow, self.goal.job, self.goal.work, dtype)
 
     @abc.abstractmethod
     def factorisation(self, plan: Plan) -> Factorisation: ...
@@ -133,8 +140,11 @@ class Hermitian(Problem):
         self.work = Work(operator.shape[1:], operator.dtype, operator.cost, operator.gram_memory)
 
     def factorisation(self, plan: Plan) -> Factorisation:
-        goal, n = self.goal, self.operator.shape[1]
-        return Lanczos(self.product, n, plan.capacity, plan.dtype, goal.job, goal.rng, self.precise_steps)
+        recur = partial(by_products, self.product, self.goal.job)
+        return Lanczos(self._basis(plan), self.product, recur, self.precise_steps)
+
+    def _basis(self, plan: Plan) -> Basis:
+        return Basis(self.operator.shape[1], plan.capacity, plan.dtype, self.goal.job, self.goal.rng)
 
     def suits_single_precision(self) -> bool:
         goal = self.goal
@@ -168,6 +178,35 @@ class Hermitian(Problem):
     def verify_formed(self, pairs: Pairs) -> Pairs:
         """True residuals for pairs of the ``dense`` matrix."""
         return pairs
+
+
+class ShortRows(Hermitian):
+    """Eigenpairs of a sparse matrix in memory. Where they are short and there is room, its rows go in quartets."""
+
+    def __init__(self, operator: Operator, goal: Goal, norm: float, rows: SparseBlock) -> None:
+        super().__init__(operator, goal, norm)
+        self._rows = rows
+
+    def _new_plan(self, dtype: np.dtype | None) -> Plan:
+        plan = super()._new_plan(dtype)
+        n_bytes = quartets.bytes_needed(self._rows, plan.dtype)
+        if n_bytes is None or not self.goal.job.fits(2 * (plan.n_bytes + n_bytes)):
+            return plan
+        return replace(plan, n_bytes=plan.n_bytes + n_bytes, has_quartets=True)
+
+    def factorisation(self, plan: Plan) -> Factorisation:
+        if not plan.has_quartets:
+            return super().factorisation(plan)
+        goal, product = self.goal, self.product
+        copy = quartets.Quartets(self._rows, plan.dtype, goal.job)
+
+        def recur(block: np.ndarray, steps: Steps) -> np.ndarray:
+            if block.shape[1] not in quartets.WIDTHS:
+                return by_products(product, goal.job, block, steps)
+            goal.n_products += len(steps) * block.shape[1]
+            return copy.recur(block, steps)
+
+        return Lanczos(self._basis(plan), partial(recur, steps=[(1.0, 0.0, 0.0)]), recur)
 
 
 class Gram(Hermitian):

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from dimfold._kernels import simd
+from dimfold._kernels.aligned import aligned_empty
 from dimfold._kernels.jit import kernel
 from dimfold._kernels.job import Job
 from dimfold._kernels.threads import run_parallel
@@ -32,7 +33,8 @@ def over_runs(job: Job, shape: tuple[int, ...], function: Callable[[slice], Any]
 
 def inner_products(job: Job, A: np.ndarray, B: np.ndarray) -> np.ndarray:
     """``A' @ B``."""
-    return over_runs(job, A.shape, lambda rows: A[rows].conj().T @ B[rows])
+    # Unlike np.dot, @ keeps the GIL if its result is small.
+    return over_runs(job, A.shape, lambda rows: np.dot(A[rows].conj().T, B[rows]))
 
 
 def rotate(job: Job, A: np.ndarray, Q: np.ndarray) -> None:
@@ -54,7 +56,7 @@ def copy(job: Job, target: np.ndarray, source: np.ndarray) -> None:
 
 def compact(job: Job, A: np.ndarray) -> np.ndarray:
     """An aligned, contiguous copy."""
-    result = simd.aligned_empty(A.shape, A.dtype)
+    result = aligned_empty(A.shape, A.dtype)
     copy(job, result, A)
     return result
 
