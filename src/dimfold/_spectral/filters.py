@@ -16,7 +16,7 @@ from dimfold._spectral.tolerance import Tolerance
 _DEGREES = (15, 13, 11, 9, 7, 5)
 # Residuals below this share of the spectrum's width mean that the end is near.
 _LEAST_RESIDUAL = 0.01
-# Rounding follows the polynomial's largest value, so that may be only this many times its k-th.
+# Rounding follows the polynomial's largest value, so that may be only this many times 2, the least at the k-th.
 _WIDEST_RANGE = 300.0
 
 
@@ -30,25 +30,29 @@ class Chebyshev:
 
     @classmethod
     def fitted(
-        cls, values: np.ndarray, residuals: np.ndarray, k: int, which: str, most_degree: int
+        cls, values: np.ndarray, residuals: np.ndarray, k: int, width: int, which: str, most_degree: int
     ) -> "Chebyshev | None":
         """The highest that suits these Ritz values, which come best first. None if none would help."""
         first, kth = float(values[0]), float(values[k - 1])
         worst = max(residuals[:k].tolist())
         side = -1 if which == "smallest" else 1
+        far_end, rival = float(values[-1] - side * residuals[-1]), float(values[min(k + width, len(values)) - 1])
+        # A block converges against the rival, so a clear gap before that is worth magnifying. Early gaps look too wide.
+        gap, rest = (abs(kth) - abs(rival), 2 * abs(rival)) if which == "magnitude" else (kth - rival, rival - far_end)
+        in_gap = 1 + abs(gap / (2 * rest or math.inf))
         for degree in (degree for degree in _DEGREES if degree <= most_degree):
-            at_kth = 1 + 1 / degree**2  # where the polynomial is just over 2
+            at_two = 1 + 1 / degree**2  # where the polynomial is just over 2
+            at_kth = max(at_two, in_gap)
             if which == "magnitude":
                 centre, radius = 0.0, abs(kth) / at_kth
             else:
-                far_end = float(values[-1] - side * residuals[-1])
                 radius = abs(kth - far_end) / (1 + at_kth)
                 centre = far_end + side * radius
             # Subtracting a centre that dwarfs the radius would cancel too many digits.
             if radius <= 1e-3 * abs(centre) or worst < _LEAST_RESIDUAL * 2 * radius:
                 return None
             at_first = max(1.0, abs(first - centre) / radius)
-            if degree * (math.acosh(at_first) - math.acosh(at_kth)) <= math.log(_WIDEST_RANGE):
+            if degree * (math.acosh(at_first) - math.acosh(at_two)) <= math.log(_WIDEST_RANGE):
                 return cls(centre, radius, degree)
         return None
 

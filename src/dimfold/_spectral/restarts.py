@@ -202,7 +202,7 @@ def _helpful_polynomial(
     if n_steps * rest < _PRODUCTS_BEFORE_POLYNOMIAL * plan.product_cost or not goal.job.fits(3 * basis.newest.nbytes):
         return None
     degree = int(3 + 3 * rest / (plan.product_cost + PYTHON_PER_PRODUCT))
-    return Chebyshev.fitted(ritz.values, ritz.residuals, goal.k, goal.which, degree)
+    return Chebyshev.fitted(ritz.values, ritz.residuals, goal.k, factorisation.n_pending, goal.which, degree)
 
 
 def _grow(factorisation: Factorisation, plan: Plan, job: Job) -> None:
