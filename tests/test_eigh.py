@@ -7,6 +7,7 @@ from scipy.sparse.linalg import LinearOperator
 from spectral_checks import ROUTES, assert_eigenpairs, laplacian
 
 import dimfold
+from dimfold._operators.quartets import Quartets
 from dimfold._spectral.restarts import Outcome, iterate
 
 routes = pytest.mark.parametrize("route", ROUTES.values(), ids=ROUTES)
@@ -101,3 +102,17 @@ def test_running_out_of_restarts_is_an_error():
     with pytest.raises(dimfold.ConvergenceError) as caught:
         dimfold.eigh(laplacian(3000, ring=False), 3, max_iter=1)
     assert caught.value.result[0] == pytest.approx([4] * 3, abs=0.1)
+
+
+def test_short_rows_are_copied_only_if_there_is_room():
+    A = scipy.sparse.diags_array([1.0] * 25, offsets=range(-12, 13), shape=(20_000, 20_000), format="lil")
+    A.setdiag(1 + 1000 * 0.5 ** np.arange(20_000.0))
+    A = A.tocsr()
+    with mock.patch("dimfold._operators.quartets.Quartets", side_effect=Quartets) as copy:
+        tight = dimfold.eigh(A, 3, max_memory="12MB")
+        assert not copy.called
+        roomy = dimfold.eigh(A, 3)
+        assert copy.called
+    expected = np.linalg.eigvalsh(A[:400, :400].toarray())[::-1]  # the leading vectors have died out by then
+    for result in (tight, roomy):
+        assert_eigenpairs(A, result, spectrum=expected)

@@ -9,9 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dimfold._kernels.job import Job
+from dimfold._matrix.checks import sparse_rows
 from dimfold._matrix.inputs import as_matrix
 from dimfold._matrix.prepared import transposed
 from dimfold._operators.matrix import BothWays, MatrixOperator
+from dimfold._operators.quartets import WIDTHS, Quartets
 
 
 @settings(max_examples=3 * settings.default.max_examples)
@@ -65,3 +67,40 @@ def test_a_matrix_kept_both_ways_multiplies_like_scipys(n_threads, dtype):
     copy, by_scipy = columns.block.tocsr(), expected.conj().T.tocsr()
     np.testing.assert_array_equal(copy.indptr, by_scipy.indptr)
     np.testing.assert_array_equal(copy.indices, by_scipy.indices)
+
+
+@pytest.mark.parametrize("single", [False, True])
+@pytest.mark.parametrize("width", [4, 16, 40])
+def test_long_rows_in_several_groups(single, width):
+    rng = np.random.default_rng(0)
+    A = scipy.sparse.random_array((2500, 400), density=0.25, format="csr", rng=rng)
+    V, bias = (rng.standard_normal(shape, np.float32 if single else np.float64) for shape in ((400, width), width))
+    with Job(1) as job:
+        gram, sums = MatrixOperator(as_matrix(A, job), single=single).gram_with_bias(V, bias)
+    scores = A @ V + bias
+    for result, expected in ((gram, A.T @ scores), (sums, scores.sum(axis=0))):
+        np.testing.assert_allclose(result, expected, atol=100 * np.finfo(V.dtype).eps * abs(expected).max())
+
+
+@given(
+    n=st.integers(1, 40) | st.sampled_from([300, 45_000]),
+    mean_length=st.sampled_from([0.3, 3, 20]),
+    width=st.sampled_from(WIDTHS),
+    types=st.sampled_from([(float, np.float32), (np.int8, np.float64), (complex, np.complex64)]),
+    n_steps=st.integers(1, 4),
+)
+def test_quartets_follow_a_recurrence_like_scipy(n, mean_length, width, types, n_steps):
+    rng = np.random.default_rng([n, width])
+    indptr = np.r_[0, rng.geometric(1 / (1 + mean_length), n).cumsum() - np.arange(1, n + 1)].astype(np.int32)
+    phase = 0.6 + 0.8j if types[0] is complex else 1
+    data = (rng.integers(-3, 4, indptr[-1]) * phase).astype(types[0])
+    A = scipy.sparse.csr_array((data, rng.integers(n, size=len(data), dtype=np.int32), indptr), (n, n))
+    block, steps = (rng.standard_normal((n, width)) * phase).astype(types[1]), [*map(tuple, rng.random((n_steps, 3)))]
+    previous = current = block.astype(complex)
+    for scale, shift, carry in steps:
+        previous, current = current, scale * (A @ current) - shift * current - carry * previous
+    before = block.copy()
+    with Job(3) as job:
+        result = Quartets(sparse_rows(A, allow_complex=True), block.dtype, job).recur(block, steps)
+    np.testing.assert_allclose(result, current, atol=100 * np.finfo(block.dtype).eps * (1 + abs(current).max()))
+    np.testing.assert_array_equal(block, before)

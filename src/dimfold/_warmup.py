@@ -14,12 +14,14 @@ from dimfold._estimators.random_projection import RandomProjection
 from dimfold._estimators.sparse_pca import SparsePCA
 from dimfold._estimators.truncated_svd import TruncatedSVD
 from dimfold._kernels.job import Job
+from dimfold._matrix.checks import sparse_rows
 from dimfold._matrix.formats.number_lines import count_lines, read_numbers
 from dimfold._matrix.inputs import as_matrix
 from dimfold._operators.matrix import MatrixOperator
+from dimfold._operators.quartets import Quartets
 from dimfold._operators.rank_one import combine_rows, subtract_outer
+from dimfold._operators.recurrence import ONE_PRODUCT, by_products
 from dimfold._projection.distortion import distortion
-from dimfold._spectral.filters import Chebyshev
 from dimfold._spectral.functions import eigh, svd
 
 _INPUT_TYPES: list[tuple[Any, Any]] = list(itertools.product((np.float64, np.float32), (np.int32, np.int64)))
@@ -59,12 +61,14 @@ def _rehearse_products(X: Any) -> None:
     with Job() as job:
         operator = MatrixOperator(as_matrix(X, job), single=True)
         dense = MatrixOperator(as_matrix(X.toarray(), job), single=X.dtype == np.float32)
+        square = sparse_rows(_with_indices(X[: X.shape[1]], X.indices.dtype))
         for width, dtype in itertools.product((4, 8, 16), (np.float32, np.float64)):
             V = np.ones((X.shape[1], width), dtype)
             operator.adjoint(operator.apply(V))
             operator.gram(V)
             dense.gram(V)
-            Chebyshev(0.0, 1.0, 3).apply(np.copy, job, V)
+            by_products(np.copy, job, V, ONE_PRODUCT)
+            Quartets(square, V.dtype, job).recur(V, ONE_PRODUCT)
             for factors in (None, np.ones(len(V))):
                 subtract_outer(job, V, factors, combine_rows(job, factors, V))
 

@@ -60,9 +60,9 @@ class SpectralEstimator(LinearEstimator):
         self.solver_ = "covariance" if triplets.is_dense else "lanczos"
         self.n_passes_, self.n_iter_ = n_passes, n_restarts + 1
 
-    def _fit_triplets(self, matrix: Matrix) -> Triplets:
+    def _fit_triplets(self, matrix: Matrix, wants_scores: bool = False) -> Triplets:
         goal, share = self._goal(matrix.job, matrix.shape)
-        goal.casts_result = matrix.dtype == np.float32
+        goal.casts_result, goal.wants_scores = matrix.dtype == np.float32, wants_scores
         matrix.job.check_result((matrix.shape[1], goal.k), matrix.dtype)
         with np.errstate(over="ignore"):  # variances may overflow where singular values do not
             triplets = self._decompose(matrix, goal, share)
@@ -79,7 +79,7 @@ class SpectralEstimator(LinearEstimator):
     def _fit_transform(self, matrix: Matrix, out: np.ndarray | None) -> Any:
         if out is not None and isinstance(self.n_components, Integral):  # before the long wait
             check_out(out, (matrix.shape[0], int(self.n_components)), matrix.dtype)
-        scores = self._fit_triplets(matrix).scores
+        scores = self._fit_triplets(matrix, wants_scores=True).scores
         if scores is None or out is not None or not isinstance(matrix, LocalMatrix):
             return self._transform(matrix, out)
         return np.ascontiguousarray(scores if self._whitening is None else scores * self._whitening, matrix.dtype)

@@ -1,6 +1,7 @@
 """Amounts of memory: what the caller names, and what the process may still use."""
 
 import contextlib
+import functools
 import re
 from collections.abc import Iterator
 from numbers import Real
@@ -32,21 +33,32 @@ def format_size(n_bytes: float) -> str:
     return f"{-(-n_bytes * 10 // 1000**power) / 10:g}{('B', 'kB', 'MB', 'GB', 'TB')[power]}"
 
 
+@functools.cache
+def _control_groups(membership: str) -> list[tuple[Path, Path, Path, str]]:
+    """For each group that may limit the process: the files of its limit, use and counters, and the counter to add."""
+    groups = []
+    for line in membership.splitlines():
+        _, controllers, group = line.split(":", 2)
+        if controllers in ("", "memory"):
+            mount, limit, used, reclaimable = _CGROUP_V1 if controllers else _CGROUP_V2
+            folders = (Path(f"{mount}{level}") for level in (Path(group), *Path(group).parents))
+            groups += [(folder / limit, folder / used, folder / "memory.stat", reclaimable) for folder in folders]
+    return groups
+
+
+def _read(path: Path | str) -> str:
+    with open(path, "rb", buffering=0) as file:  # a text stream takes longer to set up than the file to read
+        return file.read().decode()
+
+
 def _room_in_control_groups() -> Iterator[int]:
     with contextlib.suppress(OSError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
-            _, controllers, group = line.split(":", 2)
-            if controllers not in ("", "memory"):
-                continue
-            mount, limit, used, reclaimable = _CGROUP_V1 if controllers else _CGROUP_V2
-            for level in (Path(group), *Path(group).parents):
-                folder = Path(f"{mount}{level}")
-                with contextlib.suppress(OSError, ValueError):  # not mounted at this level, or "max"
-                    if (most := int((folder / limit).read_text())) > 2**60:  # version 1's way to say "max"
-                        continue
-                    room = most - int((folder / used).read_text())
-                    counters = dict(row.split() for row in (folder / "memory.stat").read_text().splitlines())
-                    yield room + int(counters.get(reclaimable, 0))
+        for limit, used, statistics, reclaimable in _control_groups(_read("/proc/self/cgroup")):
+            with contextlib.suppress(OSError, ValueError):  # not mounted at this level, or "max"
+                if (most := int(_read(limit))) > 2**60:  # version 1's way to say "max"
+                    continue
+                counters = dict(row.split() for row in _read(statistics).splitlines())
+                yield most - int(_read(used)) + int(counters.get(reclaimable, 0))
 
 
 def available_memory() -> int:

@@ -212,29 +212,24 @@ def store_ends(array: Any, offset: Any, n: Any, vector: Any) -> Any:
     return types.void, emit
 
 
-def _narrows(array: Any, vector: Vector) -> bool:
-    return bool(array.dtype == types.float64 and vector.dtype == types.float32)
-
-
 @_operation
 def narrows(array: Any, vector: Any) -> Any:
-    """Whether elements must be rounded before they meet ``vector``, as a constant."""
-    return types.boolean, lambda context, *_: context.get_constant(types.boolean, _narrows(array, vector))
+    """Whether ``array`` holds doubles and ``vector`` singles, as a constant."""
+    answer = array.dtype == types.float64 and vector.dtype == types.float32
+    return types.boolean, lambda context, *_: context.get_constant(types.boolean, answer)
 
 
 @_operation
-def load_four(array: Any, offset: Any, vector: Any) -> Any:
-    """A tuple of four elements of any type. Where it ``narrows``, one instruction rounds them all."""
-    result = UniTuple(vector.dtype if _narrows(array, vector) else array.dtype, 4)
+def load_singles(array: Any, offset: Any) -> Any:
+    """Four doubles as a tuple of singles, rounded in one instruction. For other arrays it compiles but must not run."""
+    result = UniTuple(types.float32, 4)
 
-    def emit(context: Any, builder: Any, a: Any, at: Any, _: Any) -> Any:
-        if _narrows(array, vector):
-            doubles = builder.load(_address(context, builder, array, a, offset, at, 4), align=1)
-            singles = builder.fptrunc(doubles, ir.VectorType(ir.FloatType(), 4))
-            return context.make_tuple(builder, result, [builder.extract_element(singles, _INT32(i)) for i in range(4)])
-        first = builder.gep(context.make_array(array)(context, builder, a).data, [at])
-        values = [context.unpack_value(builder, array.dtype, builder.gep(first, [_INT32(i)])) for i in range(4)]
-        return context.make_tuple(builder, result, values)
+    def emit(context: Any, builder: Any, a: Any, at: Any) -> Any:
+        if array.dtype != types.float64:
+            return context.get_constant_undef(result)
+        doubles = builder.load(_address(context, builder, array, a, offset, at, 4), align=1)
+        singles = builder.fptrunc(doubles, ir.VectorType(ir.FloatType(), 4))
+        return context.make_tuple(builder, result, [builder.extract_element(singles, _INT32(i)) for i in range(4)])
 
     return result, emit
 

@@ -97,7 +97,7 @@ def _gather(row: Any, weights: Any, V: Any, column: int, n: Any, total: Any, lik
         if fetches:
             for step in range(4):
                 _fetch_run(V, indices, entry + step, column, n, like)
-        values = simd.load_four(data, entry, total)
+        values = simd.load_singles(data, entry)
         for step in range(4):
             sums = _gather_entry(row, entry + step, values[step], weights, V, column, n, sums, like)
     for entry in range(middle, end):
@@ -122,7 +122,7 @@ def _scatter(row: Any, run: Any, W: Any, column: int, like: Any, far: bool) -> N
         if fetches:
             for step in range(4):
                 _fetch_run(W, indices, entry + step, column, None, like)
-        values = simd.load_four(data, entry, run)
+        values = simd.load_singles(data, entry)
         for step in range(4):
             _scatter_entry(indices, entry + step, values[step], run, W, column)
     for entry in range(middle, end):

@@ -47,9 +47,9 @@ def _lanes(block: np.ndarray) -> tuple[int, ...]:
     return simd.lanes(4 if block.shape[1] <= 4 else 8)
 
 
-def in_parts(job: Job, block: np.ndarray, function: Callable[[slice], T]) -> list[T]:
-    """``function(rows)`` for each thread's rows of ``block``, where it does little with each entry."""
-    n_rows, n_parts = len(block), job.threads_for(block.size / 6)
+def in_parts(job: Job, block: np.ndarray, function: Callable[[slice], T], effort: int = 1) -> list[T]:
+    """``function(rows)`` for each thread's rows of ``block``, where it does ``effort`` small things for an entry."""
+    n_rows, n_parts = len(block), job.threads_for(block.size * effort / 6)
     if n_parts == 1:
         return [function(slice(0, n_rows))]
     return run_parallel(lambda part: function(slice(n_rows * part // n_parts, n_rows * (part + 1) // n_parts)), n_parts)

@@ -13,6 +13,7 @@ from dimfold._operators.rank_one import in_parts
 
 Steps: TypeAlias = Sequence[tuple[float, float, float]]
 """The scale, the shift and the carry of each step."""
+ONE_PRODUCT: Steps = ((1.0, 0.0, 0.0),)
 Recurrence: TypeAlias = Callable[[np.ndarray, Steps], np.ndarray]
 """The last term, as a new array. The contiguous block is the first term, and stands for the one before it too."""
 

@@ -74,7 +74,7 @@ def _plan(work: Work, k: int, width: int, capacity: int, dtype: np.dtype, job: J
     n_steps = min(n / width, 2.6 * k / width + 30 / width**0.3)
     basis = sum(work.lengths) * dtype.itemsize * 0.7 * min(capacity, n_steps * width)
     # From main memory, narrow blocks wait for the basis.
-    sweep = basis * max(width, 7 * (basis > 20e6)) * (0.03 if dtype.kind == "c" else 0.011)
+    sweep = basis * max(width, 7 * (basis > 30e6)) * (0.03 if dtype.kind == "c" else 0.011)
     products = work.product_cost(width if dtype == work.dtype else width // 2)
     parallel = products + sweep + 3 * width * sum(work.lengths)
     speedup = min(job.threads_for(parallel), 1 + parallel / 2e6)

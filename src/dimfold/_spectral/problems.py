@@ -8,10 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from dimfold._matrix.blocks import SparseBlock
-from dimfold._operators import quartets
 from dimfold._operators.base import Operator
-from dimfold._operators.recurrence import Steps, by_products
+from dimfold._operators.recurrence import by_products
 from dimfold._spectral import tall
 from dimfold._spectral.basis import Basis, orthonormalised
 from dimfold._spectral.factorisations import Bidiagonalisation, Factorisation, Lanczos, Product
@@ -180,35 +178,6 @@ class Hermitian(Problem):
         return pairs
 
 
-class ShortRows(Hermitian):
-    """Eigenpairs of a sparse matrix in memory. Where they are short and there is room, its rows go in quartets."""
-
-    def __init__(self, operator: Operator, goal: Goal, norm: float, rows: SparseBlock) -> None:
-        super().__init__(operator, goal, norm)
-        self._rows = rows
-
-    def _new_plan(self, dtype: np.dtype | None) -> Plan:
-        plan = super()._new_plan(dtype)
-        n_bytes = quartets.bytes_needed(self._rows, plan.dtype)
-        if n_bytes is None or not self.goal.job.fits(2 * (plan.n_bytes + n_bytes)):
-            return plan
-        return replace(plan, n_bytes=plan.n_bytes + n_bytes, has_quartets=True)
-
-    def factorisation(self, plan: Plan) -> Factorisation:
-        if not plan.has_quartets:
-            return super().factorisation(plan)
-        goal, product = self.goal, self.product
-        copy = quartets.Quartets(self._rows, plan.dtype, goal.job)
-
-        def recur(block: np.ndarray, steps: Steps) -> np.ndarray:
-            if block.shape[1] not in quartets.WIDTHS:
-                return by_products(product, goal.job, block, steps)
-            goal.n_products += len(steps) * block.shape[1]
-            return copy.recur(block, steps)
-
-        return Lanczos(self._basis(plan), partial(recur, steps=[(1.0, 0.0, 0.0)]), recur)
-
-
 class Gram(Hermitian):
     """Eigenpairs of A'A: the squared singular values of a tall A, and its right vectors. ``norm`` is of A."""
 
@@ -257,6 +226,8 @@ class Gram(Hermitian):
         pairs, rotation = self._rayleigh_ritz(V, GV)
         reciprocals = 1 / np.sqrt(np.where(pairs.values > 0, pairs.values, np.inf))
         tall.rotate(operator.job, left, rotation * reciprocals)
+        if not self.goal.wants_scores:
+            return replace(pairs, left=left, images=None)
         tall.multiply_columns(operator.job, GV, reciprocals)
         return replace(pairs, left=left, images=GV)
 

@@ -41,6 +41,8 @@ class Goal:
     """If set, k is only a first guess: the fewest singular values whose squares add up to more than this are wanted."""
     casts_result: bool = False
     """The caller wants single precision, so the vectors in double precision are working memory."""
+    wants_scores: bool = False
+    """The caller has a use for ``A @ right``."""
     start: np.ndarray | None = None
     """A unit vector that the first block should lean towards."""
     n_restarts: int = 0

@@ -5,6 +5,7 @@ import numpy as np
 from dimfold._kernels import simd
 from dimfold._kernels.jit import kernel
 from dimfold._kernels.job import Job
+from dimfold._operators.rank_one import in_parts
 from dimfold._spectral import tall
 
 # Entries this close to the largest count as tied, so that rounding cannot move the choice from one to another.
@@ -18,13 +19,17 @@ def _square(number: complex) -> float:
 
 
 @kernel
-def _find_signs(vectors: np.ndarray, peaks: np.ndarray, signs: np.ndarray) -> None:
+def _find_peaks(vectors: np.ndarray, peaks: np.ndarray) -> None:
     """``peaks[r]`` takes the largest squares in run r of the rows, so that only one run a column is read again."""
     for row in range(len(vectors)):
         entries, peak = vectors[row], peaks[row // _RUN]
         for column in range(len(peak)):
             size = _square(entries[column])
             peak[column] = size if size > peak[column] else peak[column]
+
+
+@kernel
+def _find_signs(vectors: np.ndarray, peaks: np.ndarray, signs: np.ndarray) -> None:
     for column in range(len(signs)):
         threshold = 0.0
         for run in range(len(peaks)):
@@ -42,7 +47,10 @@ def fix_signs(vectors: np.ndarray, *others: np.ndarray | None, job: Job | None =
     """In place, make each column's first entry within a thousandth of its largest positive. ``others`` follow suit."""
     n_rows, n_columns = vectors.shape
     signs = np.empty(n_columns, vectors.dtype)
-    _find_signs(np.ascontiguousarray(vectors), np.zeros((-(-n_rows // _RUN), n_columns)), signs)
+    job, rows = job or Job(n_threads=1), np.ascontiguousarray(vectors)
+    peaks = np.zeros((-(-n_rows // _RUN), n_columns))
+    in_parts(job, peaks, lambda runs: _find_peaks(rows[runs.start * _RUN : runs.stop * _RUN], peaks[runs]), _RUN)
+    _find_signs(rows, peaks, signs)
     for array in (vectors, *others):
         if array is not None:
-            tall.multiply_columns(job or Job(n_threads=1), array, signs)
+            tall.multiply_columns(job, array, signs)

@@ -1,0 +1,44 @@
+"""The problem of ``eigh`` on a sparse matrix in memory, such as a graph."""
+
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from dimfold._matrix.blocks import SparseBlock
+from dimfold._operators import quartets
+from dimfold._operators.base import Operator
+from dimfold._operators.recurrence import ONE_PRODUCT, Steps, by_products
+from dimfold._spectral.factorisations import Factorisation, Lanczos
+from dimfold._spectral.planning import Plan
+from dimfold._spectral.problems import Hermitian
+from dimfold._spectral.restarts import Goal
+
+
+class SparseHermitian(Hermitian):
+    """If the rows are short and there is room, the steps multiply a copy in quartets. Verifying uses the original."""
+
+    def __init__(self, operator: Operator, goal: Goal, norm: float, rows: SparseBlock) -> None:
+        super().__init__(operator, goal, norm)
+        self._rows = rows
+
+    def _new_plan(self, dtype: np.dtype | None) -> Plan:
+        plan = super()._new_plan(dtype)
+        n_bytes = quartets.bytes_needed(self._rows, plan.dtype)
+        if n_bytes is None or not self.goal.job.fits(2 * (plan.n_bytes + n_bytes)):
+            return plan
+        return replace(plan, n_bytes=plan.n_bytes + n_bytes, has_quartets=True)
+
+    def factorisation(self, plan: Plan) -> Factorisation:
+        if not plan.has_quartets:
+            return super().factorisation(plan)
+        goal, product = self.goal, self.product
+        copy = quartets.Quartets(self._rows, plan.dtype, goal.job)
+
+        def recur(block: np.ndarray, steps: Steps) -> np.ndarray:
+            if block.shape[1] not in quartets.WIDTHS:
+                return by_products(product, goal.job, block, steps)
+            goal.n_products += len(steps) * block.shape[1]
+            return copy.recur(block, steps)
+
+        return Lanczos(self._basis(plan), partial(recur, steps=ONE_PRODUCT), recur)
