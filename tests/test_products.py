@@ -13,6 +13,7 @@ from dimfold._matrix.checks import sparse_rows
 from dimfold._matrix.inputs import as_matrix
 from dimfold._matrix.prepared import transposed
 from dimfold._operators.matrix import BothWays, MatrixOperator
+from dimfold._operators.panels import PanelledColumns
 from dimfold._operators.quartets import WIDTHS, Quartets
 
 
@@ -104,3 +105,24 @@ def test_quartets_follow_a_recurrence_like_scipy(n, mean_length, width, types, n
         result = Quartets(sparse_rows(A, allow_complex=True), block.dtype, job).recur(block, steps)
     np.testing.assert_allclose(result, current, atol=100 * np.finfo(block.dtype).eps * (1 + abs(current).max()))
     np.testing.assert_array_equal(block, before)
+
+
+@given(
+    shape=st.sampled_from([(1, 1), (30, 70), (700, 64), (3000, 9000)]),
+    width=st.sampled_from([3, 4, 8, 16]),
+    dtype=st.sampled_from([np.float64, np.int8]),
+    is_weighted=st.booleans(),
+    n_threads=st.integers(1, 3),
+)
+def test_panels_multiply_like_scipy(shape, width, dtype, is_weighted, n_threads):
+    rng = np.random.default_rng([*shape, width])
+    rows = np.arange(shape[0]).repeat(20)
+    columns = (shape[1] * rng.random(len(rows)) ** 6).astype(int)  # some are full, and many empty
+    A = scipy.sparse.csr_array((rng.integers(1, 4, len(rows)).astype(dtype), (rows, columns)), shape)
+    weights, V = rng.random(shape[1]) if is_weighted else None, rng.standard_normal((shape[0], width), np.float32)
+    weighted = scipy.sparse.csr_array(A * (1.0 if weights is None else weights))
+    with Job(n_threads) as job:
+        matrix = as_matrix(A, job)
+        result = PanelledColumns(transposed(matrix, weights), matrix.block, weights).gram(V)
+    expected = weighted @ (weighted.T @ V)
+    np.testing.assert_allclose(result, expected, atol=1e-5 * abs(expected).max())

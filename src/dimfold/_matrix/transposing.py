@@ -14,9 +14,9 @@ _AHEAD = 96  # entries
 
 
 @kernel
-def _count(indices: np.ndarray, counts: np.ndarray) -> None:
+def _count(indices: np.ndarray, shift: int, counts: np.ndarray) -> None:
     for entry in range(len(indices)):
-        counts[np.uintp(indices[entry])] += 1
+        counts[np.uintp(indices[entry] >> shift)] += 1
 
 
 @kernel
@@ -44,19 +44,24 @@ def _place(indptr: Any, indices: Any, data: Any, first_row: int, places: Any, ne
             places[column] += 1
 
 
+def plan_sort(block: SparseBlock, job: Job, shift: int = 0) -> tuple[list[Any], np.ndarray, np.ndarray]:
+    """For sorting entries into buckets by ``column >> shift``.
+
+    Return each thread's part of the rows, where its first entry in each bucket goes, and where the buckets start.
+    """
+    n_buckets, n_entries = -(-block.shape[1] >> shift), count_entries(block)
+    dtype = block.indices.dtype if block.shape[0] < 2**31 else np.int64
+    # Each part has a count for every bucket, and those should stay small beside the copy.
+    parts: list[Any] = split_rows(block, min(job.threads_for(2 * n_entries), n_entries // (4 * n_buckets + 1)))
+    places, starts = np.zeros((len(parts), n_buckets), dtype), np.empty(n_buckets + 1, dtype)
+    run_parallel(lambda part: _count(block.indices[parts[part][1].entries], shift, places[part]), len(parts))
+    _accumulate(places, starts)
+    return parts, places, starts
+
+
 def transposed_rows(block: SparseBlock, job: Job) -> SparseBlock:
     """A copy of the transpose, with sorted rows. Indices must be in range; duplicates stay."""
-    (n_rows, n_columns), n_entries = block.shape, count_entries(block)
-    dtype = block.indices.dtype if n_rows < 2**31 else np.int64
-    # Each part has a count for every column, and those should stay small beside the copy.
-    parts: list[Any] = split_rows(block, min(job.threads_for(2 * n_entries), n_entries // (4 * n_columns + 1)))
-    places = np.zeros((len(parts), n_columns), dtype)
-    indptr, indices, data = (
-        np.empty(n_columns + 1, dtype),
-        np.empty(n_entries, dtype),
-        np.empty(n_entries, block.data.dtype),
-    )
-    run_parallel(lambda part: _count(block.indices[parts[part][1].entries], places[part]), len(parts))
-    _accumulate(places, indptr)
+    parts, places, indptr = plan_sort(block, job)
+    indices, data = np.empty(indptr[-1], indptr.dtype), np.empty(indptr[-1], block.data.dtype)
     run_parallel(lambda part: _place(*parts[part][1][:3], parts[part][0], places[part], indices, data), len(parts))
-    return SparseBlock.of(indptr, indices, data, n_rows)
+    return SparseBlock.of(indptr, indices, data, block.shape[0])

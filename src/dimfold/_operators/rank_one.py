@@ -32,6 +32,10 @@ def _subtract_outer(block: np.ndarray, left: Any, right: np.ndarray, like: Any) 
     n_rows, width = block.shape
     for row in range(n_rows):
         factor = -1.0 if left is None else -left[row]
+        if width == len(like):  # as in a Lanczos step, where masks would treble the time
+            run = simd.convert(simd.load(block, row * len(like), like), np.float64)
+            simd.store(block, row * len(like), simd.multiply_add(factor, simd.load(right, 0, like), run))
+            continue
         for column in range(0, width, len(like)):
             at, n = row * width + column, width - column
             run = simd.convert(simd.load_first(block, at, n, like), np.float64)

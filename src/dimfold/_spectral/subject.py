@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dimfold._matrix.blocks import SparseBlock
 from dimfold._matrix.prepared import transposed, without_empty_columns
-from dimfold._matrix.seam import Matrix
+from dimfold._matrix.seam import InMemory, Matrix
 from dimfold._matrix.statistics import Moments
 from dimfold._operators.base import Demeaned, Operator
 from dimfold._operators.matrix import BothWays, MatrixOperator, suits_single_precision
+from dimfold._operators.panels import single_precision_columns
 from dimfold._operators.standardised import LARGEST_CENTRE_IN_SQUARES, Standardisation, safe_norm
 
 
@@ -77,8 +79,12 @@ class Subject:
         if by_columns is None or not matrix.is_sparse:
             operator = standardisation.operator(matrix, suits_single_precision(matrix, typical_count))
         else:  # A A' then takes one pass, and no vector of the long side
-            single = suits_single_precision(by_columns, max(typical_count, matrix.n_entries / n_rows))
-            operator = BothWays(matrix, standardisation.weights, MatrixOperator(by_columns, single=single))
+            assert isinstance(matrix, InMemory) and isinstance(matrix.block, SparseBlock)
+            if suits_single_precision(by_columns, max(typical_count, matrix.n_entries / n_rows)):
+                of_columns = single_precision_columns(by_columns, matrix.block, standardisation.weights, k)
+            else:
+                of_columns = MatrixOperator(by_columns)
+            operator = BothWays(matrix, standardisation.weights, of_columns)
             operator = operator if center is None else Demeaned(operator)
         mean = standardisation.stored_mean * (1 if standardisation.weights is None else standardisation.weights)
         of_mean, of_column = math.sqrt(n_rows) * safe_norm(mean), float(standardisation.column_norms.max())
