@@ -105,7 +105,8 @@ def enter_peer(case: Case, peer: Contender, data: Any) -> Entrant:
 
 def script_source(script: Script, data: Any) -> tuple[str, str]:
     """The statement and the set-up, as ``timeit`` and asv take them."""
-    setup = f"data = {str(data)!r}\n"
+    # timeit turns the collector off, and the compiler's garbage would then pile up as in no real process.
+    setup = f"import gc; gc.enable()\ndata = {str(data)!r}\n"
     if script.empty_cache:
         setup += (
             "import atexit, os, shutil, tempfile\n"
