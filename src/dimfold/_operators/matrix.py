@@ -5,14 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from dimfold._kernels.aligned import CACHE_LINE, aligned_copy, aligned_zeros
+from dimfold._kernels.aligned import aligned_copy, aligned_zeros
 from dimfold._matrix.blocks import SparseBlock, single_dtype
 from dimfold._matrix.seam import InMemory, LocalMatrix, Matrix
 from dimfold._operators import products
 from dimfold._operators.base import Adjoint, Operator
 
-# transform may copy components up to this size. Larger ones may be a map that processes share.
-_LARGEST_COPY = 2_000_000
 # In nanoseconds. Blocks this brief let all threads finish together.
 _WORK_PER_SHARED_BLOCK = 2_000_000
 
@@ -39,12 +37,9 @@ def multiply(
 ) -> Any:
     """``(X * weights @ V + bias) * factors``. It is lazy for a Dask matrix."""
     V = np.ascontiguousarray(V)
-    n, width = V.shape
+    width = V.shape[1]
     if not isinstance(matrix, LocalMatrix):
         return matrix.map(partial(products.multiply, V, bias, weights, factors), width, dtype or V.dtype, out=out)
-    is_ragged = width > 8 and V.strides[0] % CACHE_LINE and V.nbytes <= _LARGEST_COPY
-    if matrix.is_sparse and is_ragged and matrix.n_entries > 16 * n and matrix.job.fits(2 * V.nbytes):
-        V = _padded(V, -(-width // 8) * 8)  # runs that start on cache lines are read half again as fast
     function, cost = partial(products.multiply, V, bias, weights, factors), entry_cost(matrix, width)
     max_entries = int(_WORK_PER_SHARED_BLOCK / cost) if matrix.is_sparse else _dense_entries(matrix, width)
     return matrix.map(function, width, dtype or V.dtype, out=out, cost=cost, max_entries=max_entries)

@@ -52,7 +52,16 @@ def _fetch_run(array: Any, indices: Any, entry: int, column: int, n: Any, like: 
 
 @kernel(inline=True)
 def _load_run(array: Any, at: int, n: int, like: Any) -> Any:
+    """Only the narrowest vector can be less than half full, and needs a mask."""
     return simd.load_first(array, at, n, like) if len(like) == _FEWEST_LANES else simd.load_ends(array, at, n, like)
+
+
+@kernel(inline=True)
+def _store_run(array: Any, at: int, n: int, run: Any, like: Any) -> None:
+    if len(like) == _FEWEST_LANES and n < len(like):
+        simd.store_first(array, at, n, run)
+    else:
+        simd.store_ends(array, at, n, run)
 
 
 @kernel(inline=True)
@@ -165,10 +174,7 @@ def _csr_multiply(
             column = max(0, min(start, width - len(like) // 2))  # a short last run repeats some columns
             n = min(width - column, len(like))
             run = _gather(row, weights, V, column, n, _load_run(bias, column, n, like), like, far)
-            if len(like) == _FEWEST_LANES and n < len(like):
-                simd.store_first(out, i * width + column, n, run)
-            else:
-                simd.store_ends(out, i * width + column, n, run)
+            _store_run(out, i * width + column, n, run, like)
 
 
 @kernel
@@ -249,7 +255,7 @@ def multiply(
 ) -> None:
     """``out = (block * weights @ V + bias) * factors``, where ``weights`` and ``factors`` may be None.
 
-    Sparse rows are summed in the type of ``bias``, and for them ``V`` may be padded.
+    Sparse rows are summed in the type of ``bias``.
     """
     if isinstance(block, SparseBlock):
         V, bias, reals = read_only(as_reals(V)), read_only(as_reals(bias)), as_reals(out)

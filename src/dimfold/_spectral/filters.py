@@ -16,7 +16,7 @@ from dimfold._spectral.tolerance import Tolerance
 _DEGREES = (15, 13, 11, 9, 7, 5)
 # Residuals below this share of the spectrum's width mean that the end is near.
 _LEAST_RESIDUAL = 0.01
-# Rounding follows the polynomial's largest value, so that may be only this many times 2, the least at the k-th.
+# Rounding follows the polynomial's largest value, so that may be only this many times its least at a wanted one.
 _WIDEST_RANGE = 300.0
 
 
