@@ -8,7 +8,7 @@ import pytest
 import scipy.sparse
 from hypothesis import given
 from hypothesis import strategies as st
-from spectral_checks import assert_eigenpairs, assert_triplets, laplacian
+from spectral_checks import assert_eigenpairs, assert_triplets, laplacian, with_spectrum
 
 import dimfold
 from dimfold._spectral.factorisations import Factorisation
@@ -65,9 +65,17 @@ def test_any_crowded_spectrum(data, seed, which):
     draw, rng = data.draw, np.random.default_rng(seed)
     bulk = rng.random(2000) ** draw(st.sampled_from([0.7, 1, 1.3]))
     cluster = bulk.max() + draw(st.sampled_from([0, 1e-4, 1e-2])) + 10.0 ** draw(st.integers(-16, -3)) * bulk[:12]
-    outliers = draw(st.sampled_from([[], [1.3], [-0.3], [-5, 5]]))
+    outliers = draw(st.sampled_from([[], [1.3], [-0.3], [-5, 5], [-300]]))
     values = np.r_[bulk, cluster[: draw(st.integers(0, 12))], outliers] + draw(st.sampled_from([0, -0.5, -2, 30]))
     values = rng.permutation(values) * draw(st.sampled_from([1, -1, 1e-30]))
     A, tol = scipy.sparse.diags_array(values).tocsr(), draw(st.sampled_from([1e-6, 1e-6, 1e-4, 1e-10]))
     result = dimfold.eigh(A, draw(st.integers(1, 16)), which=which, tol=tol, rng=seed)
     assert_eigenpairs(A, result, which, tol, spectrum=np.sort(values)[::-1])
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_value_far_below_a_narrow_spectrum_is_remembered_across_restarts(seed):
+    rng = np.random.default_rng(seed)
+    A = with_spectrum(rng, (96, 48), 1 + 0.01 * rng.random(47))
+    with mock.patch("dimfold._spectral.solver._LEAST_COST_FOR_SINGLE", 0):
+        assert_triplets(A, dimfold.svd(A, 1, max_iter=5000, rng=seed))

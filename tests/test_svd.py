@@ -234,3 +234,11 @@ def test_the_smallest_value_of_an_ill_conditioned_matrix_takes_few_products():
     result = dimfold.svd(A, 1, which="smallest")
     assert_triplets(A, result, which="smallest")
     assert result.n_products < 5 * 300
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_null_vector_beside_nearly_equal_values(seed):
+    """Blocks are then almost dependent, and their triangular factors ill-conditioned."""
+    rng = np.random.default_rng(seed)
+    A = with_spectrum(rng, (9, 9), 1 + 1e-12 * rng.random(7))
+    assert_triplets(A, dimfold.svd(A, 1, which="smallest", max_iter=5000, rng=seed), which="smallest")

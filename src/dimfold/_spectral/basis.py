@@ -92,9 +92,9 @@ class Basis:
             for thread in range(n_threads):
                 first, end = n_tiles * thread // n_threads, n_tiles * (thread + 1) // n_threads
                 tiles = self._tiles[first:end]
-                removed, inverse = np.zeros(small, self._double), np.zeros((_WIDEST_BLOCK,) * 2, self._double)
+                removed, divider = np.zeros(small, self._double), np.zeros((_WIDEST_BLOCK,) * 2, self._double)
                 sums = as_reals(aligned_zeros((_WIDEST_BLOCK, step), self.dtype))
-                own = (as_reals(tiles), removed, np.zeros(small, self.dtype), inverse, sums)
+                own = (as_reals(tiles), removed, np.zeros(small, self.dtype), divider, sums)
                 shares.append(_Share(thread, slice(first * step, end * step), tiles, own, products))
         return self._shares[n_threads]
 

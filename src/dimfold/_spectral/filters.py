@@ -1,8 +1,9 @@
 """Lanczos on a Chebyshev polynomial of the operator, for products that cost less than the rest of a step.
 
 A polynomial of degree d takes about d times fewer steps, each of d products. It damps an interval of the spectrum to
-[-1, 1]. Its degree is odd, so outside that interval it keeps the eigenvalues in order, and at their own end: a wrong
-guess at the far end costs time only. The near end lies short of the k-th Ritz value, and so of the k-th eigenvalue.
+[-1, 1]. Its degree is odd, so outside that interval it keeps the eigenvalues in order, and at their own end: a guess
+that falls a little short of the far end costs time only. The near end lies short of the k-th Ritz value, and so of the
+k-th eigenvalue.
 """
 
 import math
@@ -30,13 +31,24 @@ class Chebyshev:
 
     @classmethod
     def fitted(
-        cls, values: np.ndarray, residuals: np.ndarray, k: int, width: int, which: str, most_degree: int
+        cls,
+        values: np.ndarray,
+        residuals: np.ndarray,
+        k: int,
+        width: int,
+        which: str,
+        most_degree: int,
+        farthest: float,
     ) -> "Chebyshev | None":
-        """The highest that suits these Ritz values, which come best first. None if none would help."""
+        """The highest that suits these Ritz values, which come best first. None if none would help.
+
+        ``farthest`` is the worst Ritz value ever seen. A restart discards it, but it too must be damped.
+        """
         first, kth = float(values[0]), float(values[k - 1])
         worst = max(residuals[:k].tolist())
         side = -1 if which == "smallest" else 1
-        far_end, rival = float(values[-1] - side * residuals[-1]), float(values[min(k + width, len(values)) - 1])
+        far_end = side * min(side * farthest, float(side * values[-1] - residuals[-1]))
+        rival = float(values[min(k + width, len(values)) - 1])
         # A block converges against the rival, so a clear gap before that is worth magnifying. Early gaps look too wide.
         gap, rest = (abs(kth) - abs(rival), 2 * abs(rival)) if which == "magnitude" else (kth - rival, rival - far_end)
         in_gap = 1 + abs(gap / (2 * rest or math.inf))

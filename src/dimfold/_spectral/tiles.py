@@ -80,10 +80,11 @@ def _measure(tile: Any, first: int, block: int, end: int, products: Any, like: A
 
 
 @kernel
-def _factorise(products: Any, block: int, width: int, factor: Any, inverse: Any) -> float:
-    """Cholesky's factor of the block's final inner products, into rows ``block:`` of ``factor``, and its inverse.
+def _factorise(products: Any, block: int, width: int, factor: Any, divider: Any) -> float:
+    """Cholesky's factor of the block's final inner products, into rows ``block:`` of ``factor``.
 
-    Return the square of how much dividing by it magnifies what the last sweep left of the old vectors.
+    Return the square of how much dividing by it magnifies what the last sweep left of the old vectors. ``divider``
+    holds the inverse meanwhile, and then the coefficients with which ``_normalise`` substitutes.
     """
     growth = 0.0
     for j in range(width):
@@ -103,11 +104,14 @@ def _factorise(products: Any, block: int, width: int, factor: Any, inverse: Any)
         for i in range(j + 1):
             rest = factor[block, 0] * 0 + (i == j)
             for p in range(i, j):
-                rest -= inverse[i, p] * factor[block + p, j]
-            inverse[i, j] = rest = rest * (1 / factor[block + j, j].real)
+                rest -= divider[i, p] * factor[block + p, j]
+            divider[i, j] = rest = rest * (1 / factor[block + j, j].real)
             for thread in range(products.shape[1]):
                 squares += (rest * simd.conjugate(rest) * products[REMOVE_COUPLED, thread, block + i, i]).real
         growth = max(growth, squares)
+    for j in range(width):
+        for i in range(j):
+            divider[i, j] = -factor[block + i, j] * divider[j, j]
     return growth
 
 
@@ -130,13 +134,14 @@ def _transpose(source: Any, target: Any, starts: Any, steps: Any, shape: Any, is
 
 
 @kernel
-def _normalise(reals: Any, block: int, width: int, inverse: Any, like: Any) -> None:
+def _normalise(reals: Any, block: int, width: int, divider: Any, like: Any) -> None:
+    """Each vector is made from those just finished. Multiplying by the inverse would break ``block = Q R``."""
     length = reals.shape[1]
-    for column in range(width - 1, -1, -1):
+    for column in range(width):
         for x in range(block * length, (block + 1) * length, len(like)):
             total = simd.convert(simd.splat(0.0, like), reals.dtype)
             for earlier in range(column + 1):
-                total = simd.multiply_add(inverse[earlier, column], simd.load(reals, x + earlier * length, like), total)
+                total = simd.multiply_add(divider[earlier, column], simd.load(reals, x + earlier * length, like), total)
             simd.store(reals, x + column * length, total)
 
 
@@ -155,16 +160,16 @@ def orthonormalise(
     reals. ``removed`` collects the block's coefficients in the whole basis.
     """
     coupled, block, end = span
-    reals, removed, coefficients, inverse, sums = own
+    reals, removed, coefficients, divider, sums = own
     is_complex = i is not None
     width, length, growth = end - block, reals.shape[2] >> is_complex, 0.0
     for stage in range(stages[0], stages[1]):
         if stage == NORMALISE:
-            growth = _factorise(products, block, width, removed, inverse)
+            growth = _factorise(products, block, width, removed, divider)
             if not growth <= stages[2]:
                 break
             for tile in range(len(reals) - 1, -1, -1):
-                _normalise(reals[tile], block, width, inverse, like)
+                _normalise(reals[tile], block, width, divider, like)
                 starts, steps = (block * reals.shape[2], tile * length * out.shape[1]), (reals.shape[2], out.shape[1])
                 _transpose(reals[tile], out, starts, steps, (width, min(length, len(out) - tile * length)), is_complex)
             break
