@@ -18,6 +18,8 @@ from dimfold._spectral import tiles as kernels
 # A block and its sums must fit in the half of the first-level cache that a busy core leaves to each of its threads.
 _TILE_BYTES = 2048
 _WIDEST_BLOCK = 16
+# Orthogonality is lost in proportion to the growth, and residuals of only 1000 eps must stay within reach.
+_HARMLESS_GROWTH = 16
 
 
 def _tiling(length: int, dtype: np.dtype) -> tuple[int, int]:
@@ -148,7 +150,7 @@ class Basis:
 
         # Cholesky QR is repeated while it magnifies what is left of the old vectors.
         for attempt in itertools.count():
-            if growth * self._eps < max(1e-13, 16 * self._eps):
+            if growth <= _HARMLESS_GROWTH:
                 self.count = end
                 return coefficients
             if growth == math.inf or attempt == 3:
