@@ -14,7 +14,8 @@ from dimfold._matrix.inputs import as_matrix
 from dimfold._matrix.prepared import transposed
 from dimfold._operators.matrix import BothWays, MatrixOperator
 from dimfold._operators.panels import PanelledColumns
-from dimfold._operators.quartets import WIDTHS, Quartets
+from dimfold._operators.products import STEP_WIDTHS
+from dimfold._operators.quartets import Quartets
 
 
 @settings(max_examples=3 * settings.default.max_examples)
@@ -86,7 +87,7 @@ def test_long_rows_in_several_groups(single, width):
 @given(
     n=st.integers(1, 40) | st.sampled_from([300, 45_000]),
     mean_length=st.sampled_from([0.3, 3, 20]),
-    width=st.sampled_from(WIDTHS),
+    width=st.sampled_from(STEP_WIDTHS),
     types=st.sampled_from([(float, np.float32), (np.int8, np.float64), (complex, np.complex64)]),
     n_steps=st.integers(1, 4),
 )

@@ -242,3 +242,12 @@ def test_a_null_vector_beside_nearly_equal_values(seed):
     rng = np.random.default_rng(seed)
     A = with_spectrum(rng, (9, 9), 1 + 1e-12 * rng.random(7))
     assert_triplets(A, dimfold.svd(A, 1, which="smallest", max_iter=5000, rng=seed), which="smallest")
+
+
+def test_many_null_vectors_to_rounding_error_alone():
+    """With tol=0, the left vectors must stay orthogonal to a few hundred eps. Few matrices come near that."""
+    for seed in (223, 292):
+        rng = np.random.default_rng(seed)
+        values = 10 ** (-4 * rng.random((5, 23))[2])
+        A = with_spectrum(rng, (67, 128), np.repeat(values, 19)[:23]) * 1e-150
+        assert_triplets(A, dimfold.svd(A, 45, which="smallest", tol=0, rng=seed), which="smallest", tol=0)

@@ -1,16 +1,14 @@
-"""A Numba type for a few numbers held in registers, which LLVM lowers to AVX2, AVX-512 or NEON.
+"""Operations on the vectors of ``vector_type``, which LLVM lowers to AVX2, AVX-512 or NEON.
 
 The lane count must be known at compile time, so it travels as the length of a tuple: ``lanes(8)``, as an argument or a
 global. Wherever a function takes ``like``, such a tuple or another vector will do.
 
-Vectors have ``+ - * / & | ^ << >>`` and the comparisons; a scalar on either side is converted to the vector's own
-type. Each operation rounds as IEEE 754 says, so it gives the same bits on every CPU. ``multiply_add`` alone does not.
+Each operation rounds as IEEE 754 says, so it gives the same bits on every CPU. ``multiply_add`` alone does not.
 Offsets count elements from the start of a contiguous array, whatever its shape. Nothing checks them.
 """
 
 import functools
 import inspect
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -19,11 +17,10 @@ from numba.core import cgutils, types
 from numba.core.registry import cpu_target
 from numba.core.types.containers import UniTuple
 from numba.core.types.misc import unliteral
-from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+from numba.extending import intrinsic
 
 from dimfold._kernels.aligned import CACHE_LINE
-
-_INT32 = ir.IntType(32)
+from dimfold._kernels.vector_type import INT32, Vector, broadcast, coerce, shuffle
 
 
 def lanes(count: int) -> tuple[int, ...]:
@@ -34,18 +31,6 @@ def lanes(count: int) -> tuple[int, ...]:
 def register_bytes() -> int:
     """The size of a vector register of the CPU that Numba compiles for, for kernels whose sums must not spill."""
     return 64 if "+avx512f" in cpu_target.target_context.codegen().magic_tuple()[2] else 32
-
-
-class Vector(types.Type):
-    def __init__(self, dtype: Any, count: int) -> None:
-        self.dtype, self.count = dtype, count
-        super().__init__(f"Vector({dtype}, {count})")
-
-
-@register_model(Vector)
-class _VectorModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, vector: Vector) -> None:
-        super().__init__(manager, vector, ir.VectorType(manager.lookup(vector.dtype).get_value_type(), vector.count))
 
 
 def _operation(define: Callable[..., Any]) -> Any:
@@ -72,37 +57,6 @@ def _call(builder: Any, name: str, result: Any, *values: Any) -> Any:
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), values)
 
 
-def _shuffle(builder: Any, value: Any, order: list[int], other: Any = None) -> Any:
-    mask = ir.Constant(ir.VectorType(_INT32, len(order)), order)
-    return builder.shuffle_vector(value, value if other is None else other, mask)
-
-
-def _broadcast(builder: Any, value: Any, count: int) -> Any:
-    single = builder.insert_element(ir.Constant(ir.VectorType(value.type, 1), ir.Undefined), value, _INT32(0))
-    return _shuffle(builder, single, [0] * count)
-
-
-def _convert(context: Any, builder: Any, value: Any, source: Any, target: Vector) -> Any:
-    """``value``, a scalar or a vector of type ``source``, as a ``target``."""
-    if not isinstance(source, Vector):
-        return _broadcast(builder, context.cast(builder, value, source, target.dtype), target.count)
-    old, new = source.dtype, target.dtype
-    result = context.get_value_type(target)
-    if value.type == result:
-        return value
-    grows = old == types.boolean or new.bitwidth > old.bitwidth
-    signed = getattr(old, "signed", False)
-    if isinstance(old, types.Float) and isinstance(new, types.Float):
-        cast = builder.fpext if grows else builder.fptrunc
-    elif isinstance(old, types.Float):
-        cast = builder.fptosi if new.signed else builder.fptoui
-    elif isinstance(new, types.Float):
-        cast = builder.sitofp if signed else builder.uitofp
-    else:
-        cast = (builder.sext if signed else builder.zext) if grows else builder.trunc
-    return cast(value, result)
-
-
 def _address(context: Any, builder: Any, array_type: Any, array: Any, offset_type: Any, offset: Any, count: int) -> Any:
     assert array_type.layout in "CF", "vectors need a contiguous array"
     data = context.make_array(array_type)(context, builder, array).data
@@ -118,7 +72,7 @@ def _ends(context: Any, builder: Any, kinds: tuple[Any, ...], values: tuple[Any,
 
 
 def _first_lanes(context: Any, builder: Any, n_type: Any, n: Any, count: int) -> Any:
-    limit = _convert(context, builder, n, n_type, Vector(types.int32, count))
+    limit = coerce(context, builder, n, n_type, Vector(types.int32, count))
     return builder.icmp_signed("<", ir.Constant(limit.type, list(range(count))), limit)
 
 
@@ -126,7 +80,7 @@ def _first_lanes(context: Any, builder: Any, n_type: Any, n: Any, count: int) ->
 def splat(value: Any, like: Any) -> Any:
     """``value`` in every lane."""
     result = Vector(unliteral(value), like.count)
-    return result, lambda context, builder, x, _: _broadcast(builder, x, like.count)
+    return result, lambda context, builder, x, _: broadcast(builder, x, like.count)
 
 
 @_operation
@@ -149,7 +103,7 @@ def store(array: Any, offset: Any, vector: Any) -> Any:
     """Write ``vector``, converted to the array's type."""
 
     def emit(context: Any, builder: Any, a: Any, at: Any, v: Any) -> None:
-        value = _convert(context, builder, v, vector, Vector(array.dtype, vector.count))
+        value = coerce(context, builder, v, vector, Vector(array.dtype, vector.count))
         builder.store(value, _address(context, builder, array, a, offset, at, vector.count), align=1)
 
     return types.void, emit
@@ -164,7 +118,7 @@ def load_first(array: Any, offset: Any, n: Any, like: Any) -> Any:
         vector = context.get_value_type(result)
         address = _address(context, builder, array, a, offset, at, like.count)
         mask = _first_lanes(context, builder, n, n_value, like.count)
-        return _call(builder, f"llvm.masked.load.{_suffix(vector)}.p0", vector, address, _INT32(1), mask, vector(None))
+        return _call(builder, f"llvm.masked.load.{_suffix(vector)}.p0", vector, address, INT32(1), mask, vector(None))
 
     return result, emit
 
@@ -174,10 +128,10 @@ def store_first(array: Any, offset: Any, n: Any, vector: Any) -> Any:
     """Like ``store``, but write only the first ``n`` lanes. Slow on some AVX2 CPUs: keep it out of inner loops."""
 
     def emit(context: Any, builder: Any, a: Any, at: Any, n_value: Any, v: Any) -> None:
-        value = _convert(context, builder, v, vector, Vector(array.dtype, vector.count))
+        value = coerce(context, builder, v, vector, Vector(array.dtype, vector.count))
         address = _address(context, builder, array, a, offset, at, vector.count)
         mask = _first_lanes(context, builder, n, n_value, vector.count)
-        _call(builder, f"llvm.masked.store.{_suffix(value.type)}.p0", ir.VoidType(), value, address, _INT32(1), mask)
+        _call(builder, f"llvm.masked.store.{_suffix(value.type)}.p0", ir.VoidType(), value, address, INT32(1), mask)
 
     return types.void, emit
 
@@ -193,7 +147,7 @@ def load_ends(array: Any, offset: Any, n: Any, like: Any) -> Any:
     def emit(context: Any, builder: Any, a: Any, at: Any, n_value: Any, _: Any) -> Any:
         ends = _ends(context, builder, (array, offset, n), (a, at, n_value), half)
         first, last = (builder.load(end, align=1) for end in ends)
-        return _shuffle(builder, first, list(range(like.count)), last)
+        return shuffle(builder, first, list(range(like.count)), last)
 
     return Vector(array.dtype, like.count), emit
 
@@ -204,10 +158,10 @@ def store_ends(array: Any, offset: Any, n: Any, vector: Any) -> Any:
     half = vector.count // 2
 
     def emit(context: Any, builder: Any, a: Any, at: Any, n_value: Any, v: Any) -> None:
-        value = _convert(context, builder, v, vector, Vector(array.dtype, vector.count))
+        value = coerce(context, builder, v, vector, Vector(array.dtype, vector.count))
         ends = _ends(context, builder, (array, offset, n), (a, at, n_value), half)
         for first, end in zip((0, half), ends, strict=True):
-            builder.store(_shuffle(builder, value, list(range(first, first + half))), end, align=1)
+            builder.store(shuffle(builder, value, list(range(first, first + half))), end, align=1)
 
     return types.void, emit
 
@@ -229,7 +183,7 @@ def load_singles(array: Any, offset: Any) -> Any:
             return context.get_constant_undef(result)
         doubles = builder.load(_address(context, builder, array, a, offset, at, 4), align=1)
         singles = builder.fptrunc(doubles, ir.VectorType(ir.FloatType(), 4))
-        return context.make_tuple(builder, result, [builder.extract_element(singles, _INT32(i)) for i in range(4)])
+        return context.make_tuple(builder, result, [builder.extract_element(singles, INT32(i)) for i in range(4)])
 
     return result, emit
 
@@ -241,15 +195,9 @@ def prefetch(array: Any, offset: Any) -> Any:
     def emit(context: Any, builder: Any, a: Any, at: Any) -> None:
         data = context.make_array(array)(context, builder, a).data
         address = builder.bitcast(builder.gep(data, [context.cast(builder, at, offset, types.intp)]), cgutils.voidptr_t)
-        _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, _INT32(0), _INT32(3), _INT32(1))
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, INT32(0), INT32(3), INT32(1))
 
     return types.void, emit
-
-
-@_operation
-def width(vector: Any) -> Any:
-    """Its number of lanes, as a constant."""
-    return types.intp, lambda context, *_: context.get_constant(types.intp, vector.count)
 
 
 @_operation
@@ -262,7 +210,7 @@ def per_cache_line(array: Any) -> Any:
 def convert(vector: Any, dtype: Any) -> Any:
     """The same values as ``dtype``, such as ``np.float64`` or ``array.dtype``."""
     result = Vector(dtype.dtype, vector.count)
-    return result, lambda context, builder, v, _: _convert(context, builder, v, vector, result)
+    return result, lambda context, builder, v, _: coerce(context, builder, v, vector, result)
 
 
 @_operation
@@ -288,7 +236,7 @@ def with_lane(vector: Any, index: Any, value: Any) -> Any:
 
 def _interleaved(builder: Any, a: Any, b: Any, first: int) -> Any:
     count = a.type.count
-    return _shuffle(builder, a, [first + lane // 2 + lane % 2 * count for lane in range(count)], b)
+    return shuffle(builder, a, [first + lane // 2 + lane % 2 * count for lane in range(count)], b)
 
 
 @_operation
@@ -312,8 +260,8 @@ def total(vector: Any) -> Any:
     def emit(context: Any, builder: Any, v: Any) -> Any:
         add = builder.fadd if isinstance(vector.dtype, types.Float) else builder.add
         while (half := v.type.count // 2) > 0:
-            v = add(_shuffle(builder, v, list(range(half))), _shuffle(builder, v, list(range(half, 2 * half))))
-        return builder.extract_element(v, _INT32(0))
+            v = add(shuffle(builder, v, list(range(half))), shuffle(builder, v, list(range(half, 2 * half))))
+        return builder.extract_element(v, INT32(0))
 
     return vector.dtype, emit
 
@@ -327,13 +275,11 @@ def multiply_add(a: Any, b: Any, c: Any) -> Any:
 
     def emit(context: Any, builder: Any, x: Any, y: Any, z: Any) -> Any:
         fused = functools.partial(_call, builder, f"llvm.fmuladd.{_suffix(z.type)}", z.type)
-        y = _convert(context, builder, y, b, c)
+        y = coerce(context, builder, y, b, c)
         if not isinstance(a, types.Complex):
-            return fused(_convert(context, builder, x, a, c), y, z)
-        real, imaginary = (
-            _convert(context, builder, builder.extract_value(x, i), a.underlying_float, c) for i in (0, 1)
-        )
-        swapped = _shuffle(builder, y, [i ^ 1 for i in range(c.count)])
+            return fused(coerce(context, builder, x, a, c), y, z)
+        real, imaginary = (coerce(context, builder, builder.extract_value(x, i), a.underlying_float, c) for i in (0, 1))
+        swapped = shuffle(builder, y, [i ^ 1 for i in range(c.count)])
         signed = builder.fmul(imaginary, ir.Constant(z.type, [-1.0, 1.0] * (c.count // 2)))
         return fused(signed, swapped, fused(real, y, z))
 
@@ -386,45 +332,6 @@ def select(condition: Any, if_true: Any, if_false: Any) -> Any:
     """Choose lane by lane. ``if_false`` may be a scalar."""
 
     def emit(context: Any, builder: Any, mask: Any, x: Any, y: Any) -> Any:
-        return builder.select(mask, x, _convert(context, builder, y, if_false, if_true))
+        return builder.select(mask, x, coerce(context, builder, y, if_false, if_true))
 
     return if_true, emit
-
-
-def _define_operator(functions: tuple[Any, ...], real: str | None, signed: str, unsigned: str, test: str = "") -> None:
-    """Teach Numba an operator, given the builder's method for each kind of lane. ``test`` is a comparison's symbol."""
-
-    def operand_type(a: Any, b: Any) -> Any:
-        vector, other = (a, b) if isinstance(a, Vector) else (b, a)
-        if isinstance(vector, Vector) and (other == vector or isinstance(other, types.Number)):
-            return vector
-        return None
-
-    def result_type(a: Any, b: Any) -> Any:
-        vector = operand_type(a, b)
-        return Vector(types.boolean, vector.count) if test and vector is not None else vector
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        vector = operand_type(*signature.args)
-        x, y = (_convert(context, builder, v, t, vector) for v, t in zip(values, signature.args, strict=True))
-        integer = signed if getattr(vector.dtype, "signed", False) else unsigned
-        method = getattr(builder, str(real if isinstance(vector.dtype, types.Float) else integer))
-        return method(test, x, y) if test else method(x, y)
-
-    for function in functions:
-        type_callable(function)(lambda _: result_type)
-        for operands in ((Vector, Vector), (Vector, types.Number), (types.Number, Vector)):
-            lower_builtin(function, *operands)(emit)
-
-
-_define_operator((operator.add, operator.iadd), "fadd", "add", "add")
-_define_operator((operator.sub, operator.isub), "fsub", "sub", "sub")
-_define_operator((operator.mul, operator.imul), "fmul", "mul", "mul")
-_define_operator((operator.truediv,), "fdiv", "sdiv", "udiv")
-_define_operator((operator.and_, operator.iand), None, "and_", "and_")
-_define_operator((operator.or_, operator.ior), None, "or_", "or_")
-_define_operator((operator.xor, operator.ixor), None, "xor", "xor")
-_define_operator((operator.lshift,), None, "shl", "shl")
-_define_operator((operator.rshift,), None, "ashr", "lshr")
-for _function, _symbol in ((operator.lt, "<"), (operator.le, "<="), (operator.gt, ">"), (operator.eq, "==")):
-    _define_operator((_function,), "fcmp_ordered", "icmp_signed", "icmp_unsigned", _symbol)

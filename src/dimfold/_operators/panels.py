@@ -20,8 +20,8 @@ from dimfold._matrix.blocks import SparseBlock
 from dimfold._matrix.seam import InMemory, Matrix
 from dimfold._matrix.transposing import plan_sort
 from dimfold._operators.matrix import MatrixOperator, entry_cost
+from dimfold._operators.products import STEP_WIDTHS
 
-_WIDTHS = (4, 8, 16)
 _LONG_COLUMN, _FEWEST_ROWS = 32, 10_000
 _LONG_ROW = 400  # its sum would lose too many digits
 _WIDEST_PANEL = 4096
@@ -92,7 +92,7 @@ class PanelledColumns(MatrixOperator):
         return InMemory(SparseBlock.of(starts, rows, values, self._rows.shape[0]), self.job), columns
 
     def gram(self, V: np.ndarray) -> np.ndarray:
-        if V.dtype != np.float32 or V.shape[1] not in _WIDTHS:
+        if V.dtype != np.float32 or V.shape[1] not in STEP_WIDTHS:
             return super().gram(V)
         panels, columns = self._panels
         self.matrix.n_passes += 1

@@ -26,6 +26,8 @@ _ROWS_AHEAD, _RUNS_AHEAD = 1024, 160
 _SHORT_ROW, _LONG_ROW = 20, 64
 _GROUP_ENTRIES, _GROUP_NUMBERS = 100_000, 8192
 _FEWEST_LANES = 4
+STEP_WIDTHS = (4, 8, 16)
+"""The usual blocks of a Lanczos step. A row of one is a single SIMD vector."""
 
 
 @kernel(inline=True)
@@ -87,6 +89,15 @@ def _end_of_fours(data: Any, first: int, end: int, run: Any) -> int:
 
 
 @kernel(inline=True)
+def _next_four(row: Any, entry: int, array: Any, column: int, n: Any, like: Any, fetches: bool) -> Any:
+    """The values of four entries, rounded. It also asks for as many coming runs of ``array``."""
+    if fetches:
+        for step in range(4):
+            _fetch_run(array, row[0], entry + step, column, n, like)
+    return simd.load_singles(row[1], entry)
+
+
+@kernel(inline=True)
 def _gather_entry(
     row: Any, entry: int, value: Any, weights: Any, V: Any, column: int, n: Any, sums: Any, like: Any
 ) -> Any:
@@ -103,10 +114,7 @@ def _gather(row: Any, weights: Any, V: Any, column: int, n: Any, total: Any, lik
     sums, fetches = (total, total - total), far & (end + _RUNS_AHEAD <= len(indices))
     middle = _end_of_fours(data, first, end, total)
     for entry in range(first, middle, 4):
-        if fetches:
-            for step in range(4):
-                _fetch_run(V, indices, entry + step, column, n, like)
-        values = simd.load_singles(data, entry)
+        values = _next_four(row, entry, V, column, n, like, fetches)
         for step in range(4):
             sums = _gather_entry(row, entry + step, values[step], weights, V, column, n, sums, like)
     for entry in range(middle, end):
@@ -128,10 +136,7 @@ def _scatter(row: Any, run: Any, W: Any, column: int, like: Any, far: bool) -> N
     indices, data, first, end = row
     fetches, middle = far & (end + _RUNS_AHEAD <= len(indices)), _end_of_fours(data, first, end, run)
     for entry in range(first, middle, 4):
-        if fetches:
-            for step in range(4):
-                _fetch_run(W, indices, entry + step, column, None, like)
-        values = simd.load_singles(data, entry)
+        values = _next_four(row, entry, W, column, None, like, fetches)
         for step in range(4):
             _scatter_entry(indices, entry + step, values[step], run, W, column)
     for entry in range(middle, end):

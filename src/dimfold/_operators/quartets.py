@@ -23,8 +23,6 @@ from dimfold._operators.recurrence import Steps, in_type_of, next_term
 _LONG_ROW = 32
 _SLOTS = 4 * _LONG_ROW
 _AHEAD = 128  # entries
-WIDTHS = (4, 8, 16)
-"""The blocks that it multiplies."""
 
 
 @kernel
@@ -64,14 +62,14 @@ def _fill(indptr: Any, indices: Any, data: Any, members: Any, starts: Any, colum
 
 
 @kernel(inline=True)
-def _add_entry(columns: Any, values: Any, entry: int, V: Any, total: Any) -> Any:
-    run = simd.load(V, np.intp(columns[np.uintp(entry)]) * simd.width(total), total)
+def _add_entry(columns: Any, values: Any, entry: int, V: Any, total: Any, like: Any) -> Any:
+    run = simd.load(V, np.intp(columns[np.uintp(entry)]) * len(like), like)
     return simd.multiply_add(values[np.uintp(entry)], run, total)
 
 
 @kernel(inline=True)
-def _store_term(row: int, image: Any, current: Any, previous: Any, factors: Any, out: Any) -> None:
-    at = row * simd.width(image)
+def _store_term(row: int, image: Any, current: Any, previous: Any, factors: Any, out: Any, like: Any) -> None:
+    at = row * len(like)
     simd.store(out, at, next_term(image, simd.load(current, at, image), simd.load(previous, at, image), factors))
 
 
@@ -88,16 +86,16 @@ def _recur(part: Any, current: Any, previous: Any, factors: Any, out: Any, like:
             if is_far:
                 for ahead in range(_AHEAD, _AHEAD + 4):
                     simd.prefetch(current, np.intp(columns[np.uintp(entry + ahead)]) * len(like))
-            a = _add_entry(columns, values, entry, current, a)
-            b = _add_entry(columns, values, entry + 1, current, b)
-            c = _add_entry(columns, values, entry + 2, current, c)
-            d = _add_entry(columns, values, entry + 3, current, d)
+            a = _add_entry(columns, values, entry, current, a, like)
+            b = _add_entry(columns, values, entry + 1, current, b, like)
+            c = _add_entry(columns, values, entry + 2, current, c, like)
+            d = _add_entry(columns, values, entry + 3, current, d, like)
             entry += 4
         if members[quartet, 0] == members[quartet, 1]:
-            _store_term(first_row + members[quartet, 0], (a + b) + (c + d), current, previous, rounded, out)
+            _store_term(first_row + members[quartet, 0], (a + b) + (c + d), current, previous, rounded, out, like)
         else:
             for lane, image in enumerate((a, b, c, d)):
-                _store_term(first_row + members[quartet, lane], image, current, previous, rounded, out)
+                _store_term(first_row + members[quartet, lane], image, current, previous, rounded, out, like)
 
 
 def _sizes(rows: SparseBlock) -> tuple[int, int]:
@@ -115,7 +113,7 @@ def bytes_needed(rows: SparseBlock, dtype: np.dtype) -> int | None:
 
 
 class Quartets:
-    """It multiplies contiguous blocks of type ``dtype`` and of one of the ``WIDTHS``."""
+    """It multiplies contiguous blocks of type ``dtype`` and of one of the ``STEP_WIDTHS``."""
 
     def __init__(self, rows: SparseBlock, dtype: np.dtype, job: Job) -> None:
         def pack(number: int) -> tuple[Any, ...]:

@@ -6,7 +6,7 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
-from dimfold._kernels.simd import Vector
+from dimfold._kernels.vector_type import Vector
 
 
 @intrinsic

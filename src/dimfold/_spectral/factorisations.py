@@ -42,13 +42,13 @@ class Factorisation(abc.ABC):
     polynomial: Chebyshev | None = None
     """If set, this of the operator is factorised, and the values are its own. Only ``Lanczos`` takes one."""
 
-    def __init__(self, bases: tuple[Basis, ...], capacity: int) -> None:
-        self.bases, self.capacity = bases, capacity
+    def __init__(self, bases: tuple[Basis, ...]) -> None:
+        self.bases, self.capacity = bases, bases[0].capacity
         self.locked_values: list[float] = []
         self.n_locked = 0
         self.size = 0
         self._coupled = 0  # the first active vector that the next product can have a part of
-        self._small = np.zeros((capacity, capacity), np.promote_types(bases[0].dtype, np.float64))
+        self._small = np.zeros((self.capacity,) * 2, np.promote_types(bases[0].dtype, np.float64))
 
     @property
     def n_pending(self) -> int:
@@ -140,7 +140,7 @@ class Lanczos(Factorisation):
     """
 
     def __init__(self, basis: Basis, product: Product, recur: Recurrence, precise_steps: range = range(0)) -> None:
-        super().__init__((basis,), basis.capacity)
+        super().__init__((basis,))
         self._product, self._recur, self._precise_steps, self._n_steps = product, recur, precise_steps, 0
 
     def step(self) -> None:
@@ -166,7 +166,7 @@ class Bidiagonalisation(Factorisation):
 
     def __init__(self, apply: Product, adjoint: Product, operator: Operator, capacity: int, rng: Any) -> None:
         lengths = operator.shape[::-1]
-        super().__init__(tuple(Basis(n, capacity, operator.dtype, operator.job, rng) for n in lengths), capacity)
+        super().__init__(tuple(Basis(n, capacity, operator.dtype, operator.job, rng) for n in lengths))
         self._apply, self._adjoint = apply, adjoint
 
     def step(self) -> None:

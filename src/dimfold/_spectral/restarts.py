@@ -151,7 +151,7 @@ def iterate(
     The columns of ``hints`` are worth starting from. It stops short at ``goal.max_restarts``, or if ``gives_up(cost)``.
     """
     basis, n_steps, spent = factorisation.bases[0], 0, 0.0
-    far_values: list[float] = []
+    farthest = -math.inf if goal.which == "smallest" else math.inf
     width = plan.width if hints is None else min(plan.widest, max(plan.width, 1 << (hints.shape[1] - 1).bit_length()))
     while True:
         width = min(width, basis.length - basis.count)
@@ -176,9 +176,9 @@ def iterate(
                 break
             if gives_up(spent) or (factorisation.is_full and goal.n_restarts >= goal.max_restarts):
                 return Outcome(factorisation.vectors(look.locked, look.wanted), converged=False)
-            far_values.append(float(look.ritz.values[-1]))
+            farthest = min(farthest, float(look.ritz.values[-1]), key=goal.merit)
             if not is_biased and (
-                polynomial := _helpful_polynomial(factorisation, goal, plan, look.ritz, n_steps, far_values)
+                polynomial := _helpful_polynomial(factorisation, goal, plan, look.ritz, n_steps, farthest)
             ):
                 factorisation.start_again(polynomial, block)
                 plan = replace(plan, step_cost=plan.step_cost + (polynomial.degree - 1) * plan.product_cost)
@@ -199,7 +199,7 @@ def iterate(
 
 
 def _helpful_polynomial(
-    factorisation: Factorisation, goal: Goal, plan: Plan, ritz: Ritz, n_steps: int, far_values: list[float]
+    factorisation: Factorisation, goal: Goal, plan: Plan, ritz: Ritz, n_steps: int, farthest: float
 ) -> Chebyshev | None:
     """One that is worth starting again for: the steps so far have cost much more than their products, for little."""
     if not isinstance(factorisation, Lanczos) or factorisation.polynomial or factorisation.n_locked:
@@ -208,7 +208,6 @@ def _helpful_polynomial(
     if n_steps * rest < _PRODUCTS_BEFORE_POLYNOMIAL * plan.product_cost or not goal.job.fits(3 * basis.newest.nbytes):
         return None
     degree = int(3 + 3 * rest / (plan.product_cost + PYTHON_PER_PRODUCT))
-    farthest = min(far_values, key=goal.merit)
     return Chebyshev.fitted(ritz.values, ritz.residuals, goal.k, factorisation.n_pending, goal.which, degree, farthest)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from dimfold._matrix.blocks import SparseBlock
 from dimfold._operators import quartets
 from dimfold._operators.base import Operator
+from dimfold._operators.products import STEP_WIDTHS
 from dimfold._operators.recurrence import ONE_PRODUCT, Steps, by_products
 from dimfold._spectral.factorisations import Factorisation, Lanczos
 from dimfold._spectral.planning import Plan
@@ -36,7 +37,7 @@ class SparseHermitian(Hermitian):
         copy = quartets.Quartets(self._rows, plan.dtype, goal.job)
 
         def recur(block: np.ndarray, steps: Steps) -> np.ndarray:
-            if block.shape[1] not in quartets.WIDTHS:
+            if block.shape[1] not in STEP_WIDTHS:
                 return by_products(product, goal.job, block, steps)
             goal.n_products += len(steps) * block.shape[1]
             return copy.recur(block, steps)
