@@ -1,3 +1,4 @@
+import itertools
 import os
 import signal
 import threading
@@ -303,6 +304,16 @@ def test_a_fit_that_does_not_converge_raises_and_leaves_the_old_model():
         model.fit(X)
     assert model.components_.shape == (3, 4)
     assert caught.value.result.transform(X).shape == (20_000, 3)
+
+
+def test_lanczos_that_gives_up_for_its_cost_goes_dense_even_with_no_restart_left(monkeypatch):
+    X = scipy.sparse.random_array((2000, 300), density=0.05, format="csr", rng=0)
+    fits = itertools.chain([False], itertools.repeat(True))  # so that Lanczos starts, though it costs more
+    monkeypatch.setattr("dimfold._spectral.solver._dense_fits", lambda problem: next(fits))
+    monkeypatch.setattr("dimfold._spectral.solver._dense_route_cost", lambda *arguments: 0)
+    model = dimfold.PCA(5, max_iter=0).fit(X)
+    assert model.solver_ == "covariance"
+    assert residuals(X, model).max() < 1e-6
 
 
 def test_ctrl_c_stops_a_fit_that_would_not_end(request):

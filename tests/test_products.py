@@ -127,3 +127,10 @@ def test_panels_multiply_like_scipy(shape, width, dtype, is_weighted, n_threads)
         result = PanelledColumns(transposed(matrix, weights), matrix.block, weights).gram(V)
     expected = weighted @ (weighted.T @ V)
     np.testing.assert_allclose(result, expected, atol=1e-5 * abs(expected).max())
+
+
+def test_single_precision_sums_over_many_dense_rows_keep_their_digits():
+    A, V = np.random.default_rng(0).random((400_000, 6), np.float32), np.ones((6, 4), np.float32)
+    with Job(1) as job:
+        result = MatrixOperator(as_matrix(A, job), single=True).gram(V)
+    np.testing.assert_allclose(result, A.T.astype(float) @ (A.astype(float) @ V), rtol=3e-7)

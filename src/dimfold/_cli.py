@@ -169,8 +169,8 @@ def _reduce(arguments: argparse.Namespace) -> None:
         drafts = {option: stack.enter_context(replacing(path)) for option, path in outputs.items()}
         reading = {option: getattr(arguments, option) for option in ("key", "n_features", "zero_based", "header")}
         source = dimfold.open_matrix(arguments.file, **reading)
-        # These two begin by asking for the shape, which would parse a text file without the limit.
-        if arguments.command in ("project", "transform") and not source.is_measured:
+        # A transform begins by asking for the shape, which would parse a text file without the limit.
+        if not fits and not source.is_measured:
             next(source.blocks(max_memory=arguments.max_memory), None)
         if fits:
             model.fit(source)

@@ -19,6 +19,7 @@ from dimfold._matrix.formats.number_lines import count_lines, read_numbers
 from dimfold._matrix.inputs import as_matrix
 from dimfold._operators.matrix import MatrixOperator
 from dimfold._operators.panels import PanelledColumns
+from dimfold._operators.products import STEP_WIDTHS
 from dimfold._operators.quartets import Quartets
 from dimfold._operators.rank_one import combine_rows, subtract_outer
 from dimfold._operators.recurrence import ONE_PRODUCT, by_products
@@ -63,7 +64,7 @@ def _rehearse_products(X: Any) -> None:
         operator = MatrixOperator(as_matrix(X, job), single=True)
         dense = MatrixOperator(as_matrix(X.toarray(), job), single=X.dtype == np.float32)
         square, wide = (sparse_rows(_with_indices(rows, X.indices.dtype)) for rows in (X[: X.shape[1]], X.T))
-        for width, dtype in itertools.product((4, 8, 16), (np.float32, np.float64)):
+        for width, dtype in itertools.product(STEP_WIDTHS, (np.float32, np.float64)):
             V = np.ones((X.shape[1], width), dtype)
             operator.adjoint(operator.apply(V))
             operator.gram(V)

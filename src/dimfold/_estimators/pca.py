@@ -92,10 +92,10 @@ class PCA(SpectralEstimator):
 
     def _set_model(self, triplets: Triplets, moments: Moments, scale: Any, n_rows: int, dtype: np.dtype) -> None:
         values, root = triplets.values, math.sqrt(max(1, n_rows - 1))
-        total = safe_norm(moments.scaled_spread(scale))
+        total = safe_norm(norms := moments.scaled_spread(scale))
         ratios = (values / (total or math.inf)) ** 2
         n_left = min(n_rows, len(moments.mean)) - len(values)
-        left_over, norms = 1 - ratios.sum(), moments.scaled_spread(scale)
+        left_over = 1 - ratios.sum()
         rest = total * math.sqrt(left_over) if left_over > 1e-8 else _unexplained(triplets, norms)
         noise = rest / root / math.sqrt(n_left) if n_left else 0.0
         whitening = None

@@ -6,15 +6,15 @@ then follow its observed entries too closely. A stronger prior on the scores men
 """
 
 import math
-import operator
 
 import numpy as np
 
 from dimfold._incomplete import fold_in
 from dimfold._incomplete.centring import Observations
 from dimfold._incomplete.iteration import Columns
-from dimfold._incomplete.predict import dot_pairs, split_entries, take_rows
+from dimfold._incomplete.predict import dot_pairs, split_entries
 from dimfold._matrix.blocks import SparseBlock
+from dimfold._matrix.gathering import gathered
 
 _SAMPLE_ENTRIES = 25_000
 _FACTOR = 3
@@ -26,15 +26,9 @@ def _sample(observations: Observations) -> SparseBlock:
     """Evenly spaced rows."""
     matrix = observations.matrix
     stride = math.ceil(matrix.n_entries / _SAMPLE_ENTRIES)
-
-    def add(parts: list, block: SparseBlock, first_row: int) -> None:
-        parts.append((first_row, take_rows(block, np.arange(-first_row % stride, block.shape[0], stride))))
-
-    numbered: list[tuple[int, SparseBlock]] = matrix.reduce(add, list, cost=0.01)
-    parts = [part for _, part in sorted(numbered, key=operator.itemgetter(0))]
-    indptr = np.concatenate([[0], *(np.diff(part.indptr) for part in parts)]).cumsum()
-    indices, data = np.concatenate([part.indices for part in parts]), np.concatenate([part.data for part in parts])
-    return SparseBlock.of(indptr, indices, data, matrix.shape[1])
+    sample = gathered(matrix, np.arange(0, matrix.shape[0], stride))
+    assert isinstance(sample, SparseBlock)
+    return sample
 
 
 def calibrated_ridge(observations: Observations, columns: Columns) -> np.ndarray:

@@ -9,7 +9,7 @@ import numpy as np
 from dimfold._incomplete.observed import block_options, flattened
 from dimfold._kernels import simd
 from dimfold._kernels.jit import kernel, read_only
-from dimfold._matrix.blocks import Block, SparseBlock
+from dimfold._matrix.blocks import Block, SparseBlock, index_dtype
 from dimfold._matrix.prepared import Prepared
 from dimfold._matrix.seam import InMemory, Matrix
 from dimfold._matrix.statistics import column_moments
@@ -136,7 +136,7 @@ def _centred_matrix(raw: Matrix, frame: Frame, n_columns: int, indptr: np.ndarra
         _centre(*flattened(rows), _for_kernel(frame), span, columns, values)
 
     raw.reduce(centre, int, **block_options(raw, 8))
-    indptr = indptr.astype(np.int32 if n_entries < 2**31 else np.int64)
+    indptr = indptr.astype(index_dtype(n_entries))
     return InMemory(SparseBlock.of(indptr, block.indices if columns is None else columns, values, n_columns), raw.job)
 
 

@@ -72,18 +72,18 @@ def _stored_in_frame(X: Any) -> Any:
     return scipy.sparse.csc_array((values, rows, np.cumsum([0, *(column.npoints for column in columns)])), X.shape)
 
 
-def _unchecked_block(X: Any, first_row: int = 0) -> Block:
+def _unchecked_block(X: Any) -> Block:
     is_sparse: bool = scipy.sparse.issparse(X)
     if not is_sparse:
         return checks.dense_numbers(X)
     block = checks.sparse_rows(X)
     if X.format == "coo" and count_entries(block) < X.nnz:  # the conversion has added some up
-        _refuse_duplicates(X.row, X.col, first_row)
+        _refuse_duplicates(X.row, X.col, 0)
     return block
 
 
 def _checked_rows(rows: Any, first_row: int) -> Block:
-    block = _unchecked_block(rows, first_row)
+    block = _unchecked_block(rows)
     _check_block(None, block, first_row)
     return block
 

@@ -51,7 +51,7 @@ def gather(
 ) -> None:
     """``out[i]`` becomes the sum of ``table[j]`` over the entries (i, j), each record's vector weighted by its x."""
     width, n_plain = table.shape[1], size * (size + 1) // 2
-    zero = simd.convert(simd.splat(0, _LANES), table.dtype)
+    zero = simd.zeros(table, _LANES)
     places = simd.convert(simd.lane_numbers(_LANES), np.int32)
     for row in range(len(indptr) - 1):
         first, end = np.uintp(indptr[row]), np.uintp(indptr[row + 1])
@@ -161,7 +161,7 @@ def solve(sums: np.ndarray, ridge: np.ndarray, n_fixed: int, noise: float, out: 
     log_determinant, product = 0.0, 1.0
     for first in range(0, len(sums), BATCH):
         _into_lanes(sums, first, vector + size, work)
-        zero = simd.convert(simd.splat(0, _LANES), work.dtype)
+        zero = simd.zeros(work, _LANES)
         for i in range(size):
             start = i * (i + 1) // 2
             if n_fixed:

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 
 CACHE_LINE = 64
+CACHE_BYTES = 600_000
+"""Arrays beyond this size do not stay in a core's own cache."""
 
 
 def _aligned(allocate: Callable[..., np.ndarray], shape: tuple[int, ...], dtype: Any) -> np.ndarray:

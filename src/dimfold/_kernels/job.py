@@ -54,7 +54,7 @@ class Job(contextlib.ExitStack):
     def max_memory(self) -> int:
         return self.given_memory or max(available_memory() // 2, ALWAYS_AVAILABLE)
 
-    def room(self, wanted: float = math.inf) -> int:
+    def room(self, wanted: float) -> int:
         """The bytes of ``max_memory`` that nothing holds, but at most ``wanted``."""
         if self.given_memory is None and self._held + wanted <= ALWAYS_AVAILABLE:
             return int(wanted)

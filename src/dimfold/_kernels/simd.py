@@ -84,6 +84,13 @@ def splat(value: Any, like: Any) -> Any:
 
 
 @_operation
+def zeros(array: Any, like: Any) -> Any:
+    """Of the array's type."""
+    result = Vector(array.dtype, like.count)
+    return result, lambda context, *_: context.get_value_type(result)(None)
+
+
+@_operation
 def lane_numbers(like: Any) -> Any:
     """0, 1, 2, ... as uint64."""
     result = Vector(types.uint64, like.count)

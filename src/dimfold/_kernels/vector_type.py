@@ -1,7 +1,6 @@
 """A Numba type for a few numbers held in registers, with its conversions and operators.
 
-Vectors have ``+ - * / & | ^ << >>`` and the comparisons; a scalar on either side is converted to the vector's own
-type.
+Vectors have ``+ - * / & | ^ << >> < <= > ==``; a scalar on either side is converted to the vector's own type.
 """
 
 import operator

@@ -1,12 +1,10 @@
 """Rough leading eigenvectors, which show a search where to look."""
 
 from collections.abc import Callable
-from functools import partial
 
 import numpy as np
 
 from dimfold._kernels.job import Job
-from dimfold._operators.recurrence import by_products
 from dimfold._spectral.basis import Basis, basis_bytes, random_block
 from dimfold._spectral.factorisations import Lanczos
 from dimfold._spectral.signs import fix_signs
@@ -34,7 +32,7 @@ def rough_eigenpairs(
         n_steps = k // 2 + 6
         capacity = (n_steps + 1) * _WIDTH
         with job.holding(basis_bytes(n, capacity + k, np.float64), f"Finding starts of length {n:,}"):
-            lanczos = Lanczos(Basis(n, capacity, np.float64, job, rng), product, partial(by_products, product, job))
+            lanczos = Lanczos(Basis(n, capacity, np.float64, job, rng), product)
             lanczos.begin(random_block(rng, (n, _WIDTH), np.float64))
             for _ in range(n_steps):
                 if lanczos.n_pending:

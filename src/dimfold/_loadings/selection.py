@@ -1,17 +1,16 @@
 """Some columns, some rows or a small block of a matrix, wherever its rows are kept."""
 
 from functools import partial
-from typing import Any
 
 import numpy as np
-import scipy.sparse
 
 from dimfold._matrix.blocks import DENSE_BLOCK_ENTRIES, Block, SparseBlock
+from dimfold._matrix.gathering import gathered
 from dimfold._matrix.prepared import Prepared
 from dimfold._matrix.seam import InMemory, Matrix
 from dimfold._operators.base import Centred, Operator, Weighted, Wrapper
 from dimfold._operators.matrix import MatrixOperator
-from dimfold._operators.standardised import Standardisation
+from dimfold._operators.standardised import Standardisation, add_squared_lengths
 
 
 def _take_columns(columns: np.ndarray, block: Block) -> Block:
@@ -29,51 +28,29 @@ def with_columns(matrix: Matrix, columns: np.ndarray, n_nonzero: np.ndarray) -> 
     return view
 
 
-def _keep_rows(rows: np.ndarray | None, columns: Any, kept: list[Any], block: Block, first_row: int) -> None:
-    chosen: Any = slice(None)
-    if rows is not None:
-        chosen = rows[slice(*rows.searchsorted([first_row, first_row + block.shape[0]]))] - first_row
-        if not len(chosen):
-            return
-    part = (block.tocsr() if isinstance(block, SparseBlock) else block)[chosen]
-    kept.append((first_row, part if columns is None else part[:, columns]))
-
-
-def _collected(matrix: Matrix, rows: np.ndarray | None, columns: np.ndarray | None = None) -> Any:
-    """A SciPy or NumPy array of the sorted ``rows`` and ``columns``. It briefly takes twice its size."""
-    # A block's rows are copied before its columns are chosen, so where many are wanted it must be small.
-    max_entries = DENSE_BLOCK_ENTRIES if rows is not None and len(rows) * 50 > matrix.shape[0] else None
-    kept: list[Any] = matrix.reduce(partial(_keep_rows, rows, columns), list, cost=0.1, max_entries=max_entries)
-    parts = [part for _, part in sorted(kept, key=lambda pair: pair[0])]
-    return scipy.sparse.vstack(parts, format="csr") if matrix.is_sparse else np.vstack(parts)
-
-
 def copy_size(matrix: Matrix) -> int:
     return matrix.n_entries * (16 if matrix.is_sparse else 8) + 8 * matrix.shape[0]
 
 
 def in_memory(matrix: Matrix, rows: np.ndarray | None = None) -> InMemory:
     """A copy of the sorted ``rows``, or of all of a view from ``with_columns``, whose blocks are its own."""
-    X = _collected(matrix, rows)
-    return InMemory(SparseBlock.of(X.indptr, X.indices, X.data, X.shape[1]) if matrix.is_sparse else X, matrix.job)
+    return InMemory(gathered(matrix, rows), matrix.job)
 
 
 def submatrix(matrix: Matrix, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
     """The entries in the sorted ``rows`` and ``columns``, as a new dense array of float64."""
-    X = _collected(matrix, rows, columns)
-    return (X.toarray() if matrix.is_sparse else X).astype(np.float64, copy=False)
+    X = gathered(matrix, rows, columns)
+    return (X.tocsr().toarray() if isinstance(X, SparseBlock) else X).astype(np.float64, copy=False)
 
 
 def _row_squares(weights: np.ndarray, center: np.ndarray, out: np.ndarray, block: Block, _: int) -> None:
-    """Squared norms of the rows of ``block * weights - center``, less that of ``center``."""
+    """Squared norms of the rows of ``(block - center) * weights``, less that of an empty row."""
     if isinstance(block, SparseBlock):
-        indptr, indices, data, shape = block.trimmed()
-        values = data * weights.take(indices)
-        values *= values - 2 * center.take(indices)
-        out[:, 0] = scipy.sparse.csr_array((values, indices, indptr), shape).sum(axis=1)
+        out[:] = 0
+        add_squared_lengths(*block[:3], center, weights, out[:, 0])
     else:
         values = block * weights
-        out[:, 0] = np.vecdot(values, values - 2 * center)
+        out[:, 0] = np.vecdot(values, values - 2 * center * weights)
 
 
 class Standardised(Wrapper):
@@ -108,6 +85,6 @@ class Standardised(Wrapper):
     def squared_norms(self) -> tuple[np.ndarray, np.ndarray]:
         """Of the rows, and of the columns."""
         center = self._center * self._weights
-        function = partial(_row_squares, self._weights, center)
+        function = partial(_row_squares, self._weights, self._center)
         squares = self._stored.map(function, 1, np.float64, cost=4, max_entries=DENSE_BLOCK_ENTRIES)
         return squares[:, 0] + center @ center, self._standardisation.column_norms**2

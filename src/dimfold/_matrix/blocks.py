@@ -11,6 +11,8 @@ from dimfold._kernels.jit import read_only
 
 # Functions may copy a dense block, and often read it twice, so it should stay in the cache.
 DENSE_BLOCK_ENTRIES = 1 << 17
+# One that a kernel reads once and in place need only be brief.
+IN_PLACE_BLOCK_ENTRIES = 1 << 23
 # The CPU mostly fails to foresee where a sparse row ends, which costs as much as this many entries.
 _ROW_WEIGHT = 6
 _PARTS: dict[int, np.dtype] = {8: np.dtype(np.float32), 16: np.dtype(np.float64)}
@@ -58,6 +60,10 @@ def result_dtype(dtype: np.dtype) -> np.dtype:
     if dtype.kind == "c":
         return np.dtype(np.complex64 if dtype.itemsize == 8 else np.complex128)
     return np.dtype(np.float32 if dtype.kind == "f" and dtype.itemsize == 4 else np.float64)
+
+
+def index_dtype(largest: int) -> np.dtype:
+    return np.dtype(np.int32 if largest < 2**31 else np.int64)
 
 
 def single_dtype(dtype: np.dtype) -> np.dtype:

@@ -1,17 +1,20 @@
-"""From whatever the caller holds in memory to a checked block. No kernel sees input that has not been through here."""
+"""From whatever the caller holds in memory to a checked block, which kernels can trust."""
 
 import copy
 import sys
+from bisect import bisect_left
 from typing import Any, NoReturn
 
 import numpy as np
 import scipy.sparse
 
+from dimfold._kernels import simd
 from dimfold._kernels.jit import kernel, read_only
 from dimfold._kernels.job import Job
 from dimfold._kernels.threads import run_parallel
 from dimfold._matrix.blocks import (
     DENSE_BLOCK_ENTRIES,
+    IN_PLACE_BLOCK_ENTRIES,
     Block,
     SparseBlock,
     as_reals,
@@ -22,6 +25,7 @@ from dimfold._matrix.blocks import (
 from dimfold._matrix.sorting import sorted_rows
 from dimfold._matrix.transposing import transposed_rows
 
+_LANES = simd.lanes(32)
 _NAN_ADVICE = (
     "If it marks an unknown value, use dimfold.IncompletePCA, which fits the observed entries only; "
     "otherwise fill it in or drop the row."
@@ -138,7 +142,7 @@ def sparse_rows(X: Any, name: str = "X", allow_complex: bool = False, job: Job |
     usable = X.dtype == wide_enough or (X.dtype.kind in "biu" and X.dtype.isnative)
     if X.format != "csr":
         # Converting adds duplicates, which must not wrap around in a small integer type.
-        if X.format in ("coo", "csc", "bsr") and X.dtype != wide_enough:
+        if X.format in ("coo", "bsr") and X.dtype != wide_enough:
             X = copy.copy(X)
             X.data = X.data.astype(wide_enough)
         X = X if X.format == "csc" else X.tocsr()
@@ -167,18 +171,25 @@ def scan_indices(indptr: np.ndarray, indices: np.ndarray) -> tuple[int, int, int
 
 
 @kernel
-def _count_non_finite(values: np.ndarray) -> int:
-    count = 0
-    for i in range(len(values)):
-        count += values[i] - values[i] != 0
-    return count
+def _is_finite(values: np.ndarray) -> bool:
+    """Zero times anything else is NaN."""
+    whole = len(values) - len(values) % len(_LANES)
+    total = simd.load_first(values, whole, len(values) - whole, _LANES) * 0
+    for at in range(0, whole, len(_LANES)):
+        total = simd.multiply_add(0, simd.load(values, at, _LANES), total)
+    return simd.total(total) == 0
 
 
-def _all_finite(values: np.ndarray) -> bool:
+def _is_plain(values: np.ndarray) -> bool:
+    """The kernel reads these in place."""
+    return values.flags.forc and values.dtype == result_dtype(values.dtype)
+
+
+def all_finite(values: np.ndarray) -> bool:
     if values.dtype.kind in "biu":
         return True
-    if values.flags.forc and values.dtype == result_dtype(values.dtype):
-        return not _count_non_finite(as_reals(values.ravel("K")))
+    if _is_plain(values):
+        return _is_finite(read_only(as_reals(values.ravel("K"))))
     return bool(np.isfinite(values).all())
 
 
@@ -198,7 +209,7 @@ def _check_entries(block: SparseBlock, job: Job, name: str, first_row: int) -> b
         low, high, n_falls = scan_indices(part.indptr, part.indices)
         if low < 0 or high >= part.shape[1]:
             check_range(part.indices[part.entries], part.shape[1], "column", name)
-        if not _all_finite(part.data[part.entries]):
+        if not all_finite(part.data[part.entries]):
             entry = part.entries.start + np.isfinite(part.data[part.entries]).argmin()
             row = np.searchsorted(part.indptr, entry, side="right") - 1
             refuse_value(part.data[entry], first_row + offset + int(row), part.indices[entry], name)
@@ -207,15 +218,22 @@ def _check_entries(block: SparseBlock, job: Job, name: str, first_row: int) -> b
     return all(run_parallel(check, len(parts)))
 
 
+def _first_row_not_finite(rows: np.ndarray) -> int:
+    """By halving, because a mask of a large block would take memory."""
+    return bisect_left(range(len(rows)), True, key=lambda last: not all_finite(rows[: last + 1]))
+
+
 def _check_dense_values(array: np.ndarray, job: Job, name: str, first_row: int) -> None:
     by_columns = array.flags.f_contiguous and not array.flags.c_contiguous
-    parts: list[Any] = split_rows(array.T if by_columns else array, array.size // DENSE_BLOCK_ENTRIES)
-    n_threads = job.threads_for(array.size / 4)
+    n_threads = job.threads_for(array.size / 8)
+    n_parts = max(n_threads, array.size // (IN_PLACE_BLOCK_ENTRIES if _is_plain(array) else DENSE_BLOCK_ENTRIES))
+    parts: list[Any] = split_rows(array.T if by_columns else array, n_parts)
 
     def check(thread: int) -> None:
         for offset, part in parts[thread::n_threads]:
-            if not _all_finite(part):
-                major, minor = np.argwhere(~np.isfinite(part))[0]
+            if not all_finite(part):
+                major = _first_row_not_finite(part)
+                minor = np.isfinite(part[major]).argmin()
                 row, column = (minor, offset + major) if by_columns else (offset + major, minor)
                 refuse_value(part[major, minor], first_row + row, column, name)
 

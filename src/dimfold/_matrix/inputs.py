@@ -7,7 +7,7 @@ import numpy as np
 import scipy.sparse
 
 from dimfold._kernels.job import Job
-from dimfold._matrix.blocks import result_dtype
+from dimfold._matrix.blocks import index_dtype, result_dtype
 from dimfold._matrix.checks import checked_block, dense_numbers, unwrap_sparse_frame
 from dimfold._matrix.seam import InMemory, Matrix
 from dimfold._matrix.sources.base import Source
@@ -50,7 +50,7 @@ def as_matrix(
 def hold_conversion(X: Any, job: Job, name: str) -> None:
     is_sparse: bool = scipy.sparse.issparse(X)
     if is_sparse and X.format != "csr":
-        entry_bytes = result_dtype(X.dtype).itemsize + (4 if max(X.nnz, *X.shape) < 2**31 else 8)
+        entry_bytes = result_dtype(X.dtype).itemsize + index_dtype(max(X.nnz, *X.shape)).itemsize
         job.hold(X.nnz * entry_bytes, f"Converting {name} from {X.format.upper()} to CSR")
 
 

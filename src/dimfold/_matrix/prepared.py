@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 import scipy.sparse
 
-from dimfold._matrix.blocks import DENSE_BLOCK_ENTRIES, Block, SparseBlock
+from dimfold._matrix.blocks import DENSE_BLOCK_ENTRIES, Block, SparseBlock, index_dtype
 from dimfold._matrix.seam import InMemory, Matrix
 from dimfold._matrix.transposing import transposed_rows
 
@@ -111,7 +111,7 @@ def without_empty_columns(matrix: Matrix, used: np.ndarray) -> Matrix:
     Such a zero lands in a neighbouring column, so the result is fit for products only.
     """
     n_used = int(used.sum())
-    new_numbers = np.maximum(np.cumsum(used, dtype=np.int32 if n_used < 2**31 else np.int64) - 1, 0)
+    new_numbers = np.maximum(np.cumsum(used, dtype=index_dtype(n_used)) - 1, 0)
     renumber = partial(_renumber, new_numbers, n_used)
     if isinstance(matrix, InMemory) and isinstance(block := matrix.block, SparseBlock):
         n_bytes = block.indices.nbytes + block.indptr.nbytes

@@ -255,6 +255,12 @@ class InMemory(LocalMatrix):
         return np.may_share_memory(out, self.block.data if isinstance(self.block, SparseBlock) else self.block)
 
 
+def is_dense_in_place(matrix: Matrix) -> bool:
+    """Whether kernels can read its blocks without a copy, so that large ones cost no memory."""
+    rows = matrix.block if isinstance(matrix, InMemory) else None
+    return isinstance(rows, np.ndarray) and rows.flags.c_contiguous and rows.dtype == matrix.dtype
+
+
 def check_out(out: Any, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     """Return the caller's ``out`` as a plain array that kernels can fill."""
     if not isinstance(out, np.ndarray):

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dimfold._kernels import quads, simd
-from dimfold._kernels.aligned import aligned_zeros
+from dimfold._kernels.aligned import CACHE_BYTES, aligned_zeros
 from dimfold._kernels.jit import kernel, read_only
 from dimfold._kernels.job import Job
-from dimfold._matrix.blocks import Block, SparseBlock
+from dimfold._matrix.blocks import IN_PLACE_BLOCK_ENTRIES, Block, SparseBlock
 from dimfold._matrix.inputs import as_matrix
-from dimfold._matrix.seam import Matrix
+from dimfold._matrix.seam import Matrix, is_dense_in_place
 
 # Each column has one vector of sums over its stored non-zeros x: of 1, d, d^2 and |d|, with d = x * unit - pivot.
 _SUMS, _COLUMNS = simd.lanes(4), simd.lanes(8)
@@ -20,8 +20,7 @@ _SUMS, _COLUMNS = simd.lanes(4), simd.lanes(8)
 _SAFE_MAGNITUDES = (1e-130, 1e130)
 # A variance that is a smaller share than this of the sum of squares has lost digits, and is measured again.
 _LEAST_SHARE = 1e-3
-# More sums than this leave a core's own cache, and are fetched this many entries ahead.
-_CACHED_SUMS, _AHEAD = 80_000, 192
+_AHEAD = 192  # entries, at which sums that leave the cache are fetched
 
 
 class ColumnStats(NamedTuple):
@@ -48,7 +47,7 @@ class Moments(NamedTuple):
 
 @kernel
 def _add_entries(sums: np.ndarray, indices: np.ndarray, data: np.ndarray, frame: Any) -> None:
-    is_far = sums.size > _CACHED_SUMS
+    is_far = 8 * sums.size > CACHE_BYTES
     for entry in range(len(data)):
         if is_far:
             simd.prefetch(sums, 4 * np.intp(indices[np.uintp(min(entry + _AHEAD, len(data) - 1))]))
@@ -108,12 +107,12 @@ def _add_block(frame: np.ndarray | None, part: str, sums: np.ndarray, block: Blo
 
 def _real_moments(matrix: Matrix, part: str) -> Moments:
     n_rows, n_columns = matrix.shape
+    max_entries = IN_PLACE_BLOCK_ENTRIES if is_dense_in_place(matrix) and matrix.dtype.kind == "f" else None
 
     def measure(frame: np.ndarray | None) -> np.ndarray:
         start = partial(aligned_zeros, (n_columns, 4))
-        return matrix.reduce(
-            partial(_add_block, frame, part), start, cost=0.6 if matrix.is_sparse else 0.2, memory=64 * n_columns
-        ).T
+        function, cost = partial(_add_block, frame, part), 0.6 if matrix.is_sparse else 0.2
+        return matrix.reduce(function, start, cost=cost, memory=64 * n_columns, max_entries=max_entries).T
 
     sums = measure(None)
     moments = Moments(np.empty(n_columns), np.empty(n_columns), np.empty(n_columns, np.int64))
@@ -141,7 +140,7 @@ def _real_moments(matrix: Matrix, part: str) -> Moments:
 
 
 def column_moments(matrix: Matrix) -> Moments:
-    """One pass, or two if a column is constant, extremely small or large, or has a mean that dwarfs its spread."""
+    """One pass. Up to three more if a column is constant, extreme in size, or has a mean that dwarfs its spread."""
     with matrix.job.holding(64 * matrix.shape[1], f"Measuring {matrix.shape[1]:,} columns"), np.errstate(all="ignore"):
         real = _real_moments(matrix, "real")
         if matrix.dtype.kind != "c":

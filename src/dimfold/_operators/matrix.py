@@ -5,24 +5,25 @@ from typing import Any
 
 import numpy as np
 
-from dimfold._kernels.aligned import aligned_copy, aligned_zeros
+from dimfold._kernels.aligned import CACHE_BYTES, aligned_copy, aligned_zeros
 from dimfold._matrix.blocks import SparseBlock, single_dtype
-from dimfold._matrix.seam import InMemory, LocalMatrix, Matrix
-from dimfold._operators import products
+from dimfold._matrix.prepared import Prepared
+from dimfold._matrix.seam import InMemory, LocalMatrix, Matrix, is_dense_in_place
+from dimfold._operators import dense, products
 from dimfold._operators.base import Adjoint, Operator
 
 # In nanoseconds. Blocks this brief let all threads finish together.
 _WORK_PER_SHARED_BLOCK = 2_000_000
+_ROWS_PER_SINGLE_SUM = 4096
 
 
 def entry_cost(matrix: Matrix, width: int) -> float:
     """Rough nanoseconds for each stored entry of a product with ``width`` vectors."""
     if not matrix.is_sparse:
-        return (0.13 + 0.015 * width if width <= 16 else 0.3 + 0.018 * width) * (3 if matrix.dtype.kind == "c" else 1)
+        of_reals = 0.04 + 0.035 * max(4, width) if width <= dense.WIDEST else 0.3 + 0.018 * width
+        return of_reals * (3 if matrix.dtype.kind == "c" else 1)
     n_bytes = 8 * matrix.shape[1] * width
-    per_vector = (
-        0.025 if n_bytes <= products.CACHE_BYTES else 0.055 if n_bytes < 8e6 else 0.12 if n_bytes < 3e7 else 0.2
-    )
+    per_vector = 0.025 if n_bytes <= CACHE_BYTES else 0.055 if n_bytes < 8e6 else 0.12 if n_bytes < 3e7 else 0.2
     return 0.35 + width * per_vector
 
 
@@ -37,18 +38,22 @@ def multiply(
 ) -> Any:
     """``(X * weights @ V + bias) * factors``. It is lazy for a Dask matrix."""
     V = np.ascontiguousarray(V)
-    width = V.shape[1]
-    if not isinstance(matrix, LocalMatrix):
-        return matrix.map(partial(products.multiply, V, bias, weights, factors), width, dtype or V.dtype, out=out)
-    function, cost = partial(products.multiply, V, bias, weights, factors), entry_cost(matrix, width)
-    max_entries = int(_WORK_PER_SHARED_BLOCK / cost) if matrix.is_sparse else _dense_entries(matrix, width)
+    function, width = partial(products.multiply, V, bias, weights, factors), V.shape[1]
+    if not isinstance(matrix, LocalMatrix | Prepared):  # Dask would compute a chunk to tell its cost
+        return matrix.map(function, width, dtype or V.dtype, out=out)
+    cost = entry_cost(matrix, width)
+    max_entries = (
+        int(_WORK_PER_SHARED_BLOCK / cost) if matrix.is_sparse else _dense_entries(matrix, V, weights is not None)
+    )
     return matrix.map(function, width, dtype or V.dtype, out=out, cost=cost, max_entries=max_entries)
 
 
-def _dense_entries(matrix: Matrix, width: int) -> int | None:
+def _dense_entries(matrix: Matrix, vectors: np.ndarray, is_weighted: bool = False) -> int | None:
     """Products with few vectors are so quick that threads would queue for the GIL between blocks of the usual size."""
-    if matrix.is_sparse or width > 16:
+    if matrix.is_sparse or vectors.shape[1] > dense.WIDEST:
         return None
+    if is_dense_in_place(matrix) and matrix.dtype == vectors.dtype and dense.takes(vectors) and not is_weighted:
+        return int(_WORK_PER_SHARED_BLOCK / entry_cost(matrix, vectors.shape[1]))
     return int(max(12 * matrix.shape[1], matrix.job.room(8_000_000) // (8 * matrix.job.n_threads)))
 
 
@@ -120,9 +125,11 @@ class MatrixOperator(Operator):
             function(total := np.zeros(shape, like.dtype), rows, 0, *sides)
             return total[:, : like.shape[1]]
         n_bytes = shape[0] * shape[1] * like.itemsize * (1 if self.matrix.is_sparse else 2)
-        dtype, max_entries = like.dtype, _dense_entries(self.matrix, like.shape[1])
+        dtype, max_entries = like.dtype, _dense_entries(self.matrix, like)
         if not self.matrix.is_sparse:
-            dtype = self.dtype  # BLAS sums each block apart anyway
+            if dtype != self.dtype and max_entries:
+                max_entries = min(max_entries, _ROWS_PER_SINGLE_SUM * self.shape[1])
+            dtype = self.dtype  # each block is summed apart anyway
         elif dtype != self.dtype and (max_entries := _entries_per_single_sum(self.matrix)):
             function, dtype, n_bytes = partial(_add_in_single, function), self.dtype, 3 * n_bytes
         start = partial(aligned_zeros, shape, dtype)
@@ -155,6 +162,11 @@ class MatrixOperator(Operator):
         padded_bias = np.zeros(padded_width, V.dtype)
         if bias is not None:
             padded_bias[:width] = bias
+        # A pass of their own costs a few last vectors less than padding them to a whole run would.
+        if padded_width - width >= 12 and width < 64 and isinstance(self.matrix, InMemory):
+            cut = padded_width - products.STEP_WIDTHS[-1]
+            parts = [self.gram_with_bias(V[:, part], padded_bias[part]) for part in (slice(cut), slice(cut, width))]
+            return np.hstack([W for W, _ in parts]), np.hstack([sums for _, sums in parts])
         function = partial(products.add_gram, V if padded_width == width else _padded(V, padded_width), padded_bias)
         W = self._sum_over_rows(function, n + 1, V, 2 * entry_cost(self.matrix, width))
         return W[:n], W[n]

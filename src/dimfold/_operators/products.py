@@ -14,13 +14,12 @@ from typing import Any
 import numpy as np
 
 from dimfold._kernels import simd
+from dimfold._kernels.aligned import CACHE_BYTES
 from dimfold._kernels.jit import kernel, read_only
 from dimfold._kernels.stack import stack_array
 from dimfold._matrix.blocks import Block, SparseBlock, as_reals
-from dimfold._operators import dense_gram
+from dimfold._operators import dense
 
-CACHE_BYTES = 600_000
-"""Vectors beyond this size do not stay in a core's own cache."""
 # In entries. On a loaded server a line takes several hundred nanoseconds to arrive, and an entry about one to use.
 _ROWS_AHEAD, _RUNS_AHEAD = 1024, 160
 _SHORT_ROW, _LONG_ROW = 20, 64
@@ -250,7 +249,7 @@ def _stacked(block: np.ndarray, side: np.ndarray) -> list[tuple[np.ndarray, np.n
     """
     (n_rows, n_columns), width = block.shape, side.shape[1]
     run = max(12, min(120_000, 950_000 // width) // n_columns)
-    whole = n_rows - n_rows % run if width <= 16 else 0
+    whole = n_rows - n_rows % run if width <= dense.WIDEST else 0
     stacks = [(block[:whole].reshape(-1, run, n_columns), side[:whole].reshape(-1, run, width))] if whole else []
     return stacks + [(block[None, whole:], side[None, whole:])] * (whole < n_rows)
 
@@ -268,10 +267,13 @@ def multiply(
         _csr_multiply(*block[:3], None if weights is None else read_only(weights), V, bias, reals, like, _is_far(V))
     else:
         block = block if weights is None else np.multiply(block, weights, out=np.empty(block.shape, block.dtype))
-        for rows, scores in _stacked(block, out):
-            np.matmul(rows, V, out=scores)
-        if bias.any():
-            out += bias.astype(out.dtype)
+        if dense.suits(block, V) and out.dtype == V.dtype:
+            dense.multiply(V, bias, out, block)
+        else:
+            for rows, scores in _stacked(block, out):
+                np.matmul(rows, V, out=scores)
+            if bias.any():
+                out += bias.astype(out.dtype)
     if factors is not None:
         out *= factors
 
@@ -281,6 +283,8 @@ def add_adjoint(W: np.ndarray, block: Block, _: int, U: np.ndarray) -> None:
     if isinstance(block, SparseBlock):
         U = read_only(as_reals(U))
         _csr_add_adjoint(*block[:3], U, as_reals(W), _lanes_for(U.shape[1]), _is_far(W))
+    elif dense.suits(block, U):
+        dense.add_adjoint(W, block, U)
     else:
         for rows, factors in _stacked(block, U):
             W += (factors.conj().swapaxes(1, 2) @ rows).sum(axis=0, dtype=W.dtype).conj().T
@@ -294,8 +298,8 @@ def add_gram(V: np.ndarray, bias: np.ndarray, W: np.ndarray, block: Block, first
     if isinstance(block, SparseBlock):
         V = read_only(as_reals(V))
         _csr_add_gram(*block[:3], V, as_reals(bias), as_reals(W), _lanes_for(V.shape[1]), _is_far(V))
-    elif dense_gram.suits(block, V):
-        dense_gram.add_gram(V, bias, W, block)
+    elif dense.suits(block, V):
+        dense.add_gram(V, bias, W, block)
     else:
         block = block.astype(V.dtype, copy=False)
         T = np.empty((len(block), V.shape[1]), V.dtype)

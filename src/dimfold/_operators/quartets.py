@@ -11,13 +11,12 @@ from typing import Any
 import numpy as np
 
 from dimfold._kernels import simd
-from dimfold._kernels.aligned import aligned_empty
+from dimfold._kernels.aligned import CACHE_BYTES, aligned_empty
 from dimfold._kernels.jit import kernel
 from dimfold._kernels.job import Job
 from dimfold._kernels.stack import stack_array
 from dimfold._kernels.threads import run_parallel
 from dimfold._matrix.blocks import SparseBlock, as_reals, count_entries, split_rows, weight
-from dimfold._operators.products import CACHE_BYTES
 from dimfold._operators.recurrence import Steps, in_type_of, next_term
 
 _LONG_ROW = 32
@@ -77,7 +76,7 @@ def _store_term(row: int, image: Any, current: Any, previous: Any, factors: Any,
 def _recur(part: Any, current: Any, previous: Any, factors: Any, out: Any, like: Any) -> None:
     """``out`` may be ``previous``."""
     first_row, members, starts, columns, values = part
-    rounded, zero = in_type_of(out, factors), simd.convert(simd.splat(0.0, like), out.dtype)
+    rounded, zero = in_type_of(out, factors), simd.zeros(out, like)
     is_far = current.size * current.itemsize > CACHE_BYTES
     for quartet in range(len(members)):
         a = b = c = d = zero

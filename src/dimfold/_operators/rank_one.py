@@ -61,7 +61,8 @@ def in_parts(job: Job, block: np.ndarray, function: Callable[[slice], T], effort
 
 def combine_rows(job: Job, factors: np.ndarray | None, block: np.ndarray) -> np.ndarray:
     """``factors @ block`` in double precision, where None stands for ones."""
-    reals, like = read_only(as_reals(np.ascontiguousarray(block))), _lanes(block)
+    reals = read_only(as_reals(np.ascontiguousarray(block)))
+    like = _lanes(reals)
 
     def combine(rows: slice) -> np.ndarray:
         out = np.zeros(block.shape[1], np.promote_types(block.dtype, np.float64))
@@ -75,7 +76,8 @@ def combine_rows(job: Job, factors: np.ndarray | None, block: np.ndarray) -> np.
 def subtract_outer(job: Job, block: np.ndarray, left: np.ndarray | None, right: np.ndarray) -> np.ndarray:
     """``block - outer(left, right)``, in place if ``block`` is contiguous. None stands for ones."""
     block = np.ascontiguousarray(block)
-    reals, like = as_reals(block), _lanes(block)
+    reals = as_reals(block)
+    like = _lanes(reals)
     right = as_reals(right.astype(np.promote_types(block.dtype, np.float64)))
     in_parts(job, block, lambda rows: _subtract_outer(reals[rows], None if left is None else left[rows], right, like))
     return block

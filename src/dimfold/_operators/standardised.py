@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from dimfold._kernels.jit import kernel
 from dimfold._matrix.blocks import as_reals, result_dtype
 from dimfold._matrix.prepared import with_offsets
 from dimfold._matrix.seam import Matrix
@@ -38,6 +39,18 @@ def _hypot(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     pairs = a.astype(np.complex128)
     pairs.imag = np.abs(b) if b.dtype.kind == "c" else b
     return np.abs(pairs)
+
+
+@kernel
+def add_squared_lengths(indptr: Any, indices: Any, data: Any, center: Any, weights: Any, lengths: Any) -> None:
+    """From the squared length of an empty row, centred and weighted, to each row's: an entry replaces one term."""
+    for row in range(len(lengths)):
+        change = 0.0
+        for entry in range(np.uintp(indptr[row]), np.uintp(indptr[row + 1])):
+            column = np.uintp(indices[entry])
+            value = data[entry] * weights[column]
+            change += value * (value - 2 * center[column] * weights[column])
+        lengths[row] += change
 
 
 def unit_for(norm: float) -> float:

@@ -2,17 +2,16 @@
 
 import math
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
-import scipy.sparse
 
 from dimfold._arguments import check_integer, check_real, make_generator
 from dimfold._kernels.jit import kernel
 from dimfold._kernels.job import Job
 from dimfold._kernels.threads import run_parallel
 from dimfold._matrix.blocks import Block, SparseBlock
+from dimfold._matrix.gathering import gathered
 from dimfold._matrix.inputs import as_matrix
 from dimfold._matrix.seam import InMemory, Matrix
 
@@ -95,23 +94,6 @@ def _measure_block(block: Block, pairs: np.ndarray, out: np.ndarray, row_entries
         run_parallel(lambda i, parts=parts: _measure(*arrays, pairs[parts[i]], out[parts[i]]), len(parts))  # type: ignore[misc]
 
 
-def _collect(wanted: np.ndarray, found: list[tuple[int, Any]], block: Block, first_row: int) -> None:
-    rows = wanted[slice(*np.searchsorted(wanted, [first_row, first_row + block.shape[0]]))] - first_row
-    if len(rows):
-        found.append((first_row, (block.tocsr() if isinstance(block, SparseBlock) else block)[rows]))
-
-
-def _gather(matrix: Matrix, wanted: np.ndarray) -> Block:
-    """A tidy copy of those rows, whose numbers are sorted, in one pass."""
-    found: list[tuple[int, Any]] = matrix.reduce(partial(_collect, wanted), list)
-    parts = [part for _, part in sorted(found, key=lambda pair: pair[0])]
-    if not any(map(scipy.sparse.issparse, parts)):
-        return np.vstack(parts)
-    rows = scipy.sparse.vstack([scipy.sparse.csr_array(part) for part in parts], format="csr")
-    rows.sort_indices()
-    return SparseBlock.of(rows.indptr, rows.indices, rows.data, matrix.shape[1])
-
-
 def _squared_distances(matrix: Matrix, pairs: np.ndarray) -> np.ndarray:
     """For each pair, what ``_measure`` gives."""
     job, out = matrix.job, np.empty(pairs.shape)
@@ -125,7 +107,7 @@ def _squared_distances(matrix: Matrix, pairs: np.ndarray) -> np.ndarray:
     with job.holding(step * pair_bytes, "distortion"):
         for first in range(0, len(pairs), step):
             wanted, places = np.unique(pairs[first : first + step].ravel(), return_inverse=True)
-            _measure_block(_gather(matrix, wanted), places.reshape(-1, 2), out[first:], row_entries, job)
+            _measure_block(gathered(matrix, wanted, sort=True), places.reshape(-1, 2), out[first:], row_entries, job)
     return out
 
 

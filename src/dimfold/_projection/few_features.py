@@ -20,7 +20,7 @@ _WIDE = simd.lanes(SLACK)
 
 @kernel(inline=True)
 def _sum_rows(table: np.ndarray, width: int, indices: np.ndarray, values: np.ndarray, like: Any) -> Any:
-    total = simd.convert(simd.splat(0.0, like), values.dtype)
+    total = simd.zeros(values, like)
     for entry in range(len(values)):
         total = simd.multiply_add(values[entry], simd.load(table, indices[entry] * width, like), total)
     return total

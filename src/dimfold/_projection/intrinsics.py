@@ -2,11 +2,10 @@
 
 from typing import Any
 
-from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
-from dimfold._kernels.vector_type import Vector
+from dimfold._kernels.vector_type import Vector, shuffle
 
 
 @intrinsic
@@ -19,9 +18,8 @@ def lowest_bit(_: Any, bits: Any) -> Any:
 def interleave(_: Any, even: Any, odd: Any) -> Any:
     """The lanes of two vectors, in turn."""
     order = [lane + side * even.count for lane in range(even.count) for side in (0, 1)]
-    mask = ir.Constant(ir.VectorType(cgutils.int32_t, len(order)), order)
     result = Vector(even.dtype, len(order))
-    return result(even, odd), lambda context, builder, _, values: builder.shuffle_vector(*values, mask)
+    return result(even, odd), lambda context, builder, _, values: shuffle(builder, values[0], order, values[1])
 
 
 @intrinsic

@@ -9,7 +9,7 @@ from dimfold._kernels.aligned import aligned_zeros
 from dimfold._kernels.jit import read_only
 from dimfold._kernels.job import Job
 from dimfold._kernels.threads import run_parallel
-from dimfold._matrix.blocks import SparseBlock, count_entries
+from dimfold._matrix.blocks import SparseBlock, count_entries, index_dtype
 from dimfold._matrix.sorting import as_floats, sorted_rows
 from dimfold._projection import full_rows
 from dimfold._projection.all_signs import project_all_signs
@@ -123,9 +123,8 @@ class RandomMatrix(NamedTuple):
 
 
 def one_hot_rows(features: np.ndarray, dtype: Any, n_features: int) -> SparseBlock:
-    index_dtype = np.int32 if max(n_features, len(features)) < 2**31 else np.int64
-    indptr = np.arange(len(features) + 1, dtype=index_dtype)
-    return SparseBlock.of(indptr, features.astype(index_dtype, copy=False), np.ones(len(features), dtype), n_features)
+    indptr = np.arange(len(features) + 1, dtype=index_dtype(max(n_features, len(features))))
+    return SparseBlock.of(indptr, features.astype(indptr.dtype, copy=False), np.ones(len(features), dtype), n_features)
 
 
 def refuse_overflow(dtype: np.dtype) -> NoReturn:

@@ -8,12 +8,12 @@ import numpy as np
 import scipy.sparse
 
 from dimfold._kernels.aligned import aligned_zeros
-from dimfold._kernels.jit import kernel, read_only
+from dimfold._kernels.jit import read_only
 from dimfold._kernels.job import ALWAYS_AVAILABLE
 from dimfold._matrix.blocks import Block, SparseBlock
+from dimfold._matrix.checks import all_finite
 from dimfold._matrix.seam import InMemory, LocalMatrix, Matrix
 from dimfold._projection.matrix import RandomMatrix, refuse_overflow
-from dimfold._projection.row_checks import all_finite
 from dimfold._projection.scattered import ROWS_AT_ONCE, project_dense_scattered
 
 _MOST_SPARE_BYTES = 18_000_000
@@ -26,13 +26,8 @@ _LEAST_BLOCK_ENTRIES, _MOST_BLOCK_ENTRIES = 1 << 10, 1 << 20
 _BRIEF_ENTRIES = 1 << 22
 
 
-@kernel
-def _is_finite(values: np.ndarray) -> bool:
-    return all_finite(values, 0, len(values))
-
-
 def check_finite(out: np.ndarray) -> None:
-    if not _is_finite(out.reshape(-1)):
+    if not all_finite(out):
         refuse_overflow(out.dtype)
 
 

@@ -1,7 +1,8 @@
 """What every kernel for sparse rows shares.
 
-Each is called as ``project(indptr, indices, data, out, stream, n_features, n_components, scale, ...)`` and overwrites
-the flat array ``out``. ``indptr`` is cut off at ``len(indices)``, so that ``ONE_ROW`` fits a lone row of any length.
+Most are called as ``project(indptr, indices, data, out, stream, n_features, n_components, scale, ...)``. Each
+overwrites the flat array ``out``. ``indptr`` is cut off at ``len(indices)``, so that ``ONE_ROW`` fits a lone row of any
+length.
 
 Invariant: an output cell is the sum of its terms in the order of their features. So a row has the same bits whatever
 is around it. A kernel returns False, and leaves ``out`` unfinished, if it meets a row that is not in that order, an

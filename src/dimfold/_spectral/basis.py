@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ from dimfold._spectral import tiles as kernels
 
 # A block and its sums must fit in the half of the first-level cache that a busy core leaves to each of its threads.
 _TILE_BYTES = 2048
-_WIDEST_BLOCK = 16
+WIDEST_BLOCK = 16
 # Orthogonality is lost in proportion to the growth, and residuals of only 1000 eps must stay within reach.
 _HARMLESS_GROWTH = 16
 
@@ -30,6 +30,12 @@ def _tiling(length: int, dtype: np.dtype) -> tuple[int, int]:
 
 def basis_bytes(length: int, capacity: int, dtype: Any) -> int:
     return math.prod(_tiling(length, np.dtype(dtype))) * capacity * np.dtype(dtype).itemsize
+
+
+def factorisation_bytes(lengths: Iterable[int], capacity: int, dtype: np.dtype) -> int:
+    """Of its bases, and of its small matrix with the copies that decomposing it takes."""
+    small = 6 * capacity**2 * np.promote_types(dtype, np.float64).itemsize
+    return small + sum(basis_bytes(length, capacity, dtype) for length in lengths)
 
 
 def random_block(rng: np.random.Generator, shape: tuple[int, int], dtype: Any) -> np.ndarray:
@@ -49,7 +55,6 @@ def _runs(tiles: np.ndarray, n_vectors: int) -> list[slice]:
 class _Share(NamedTuple):
     """One thread's tiles."""
 
-    thread: int
     rows: slice
     tiles: np.ndarray
     own: tuple[np.ndarray, ...]
@@ -63,7 +68,7 @@ class Basis:
 
     def __init__(self, length: int, capacity: int, dtype: Any, job: Job, rng: np.random.Generator) -> None:
         self.length, self.count, self.dtype = length, 0, np.dtype(dtype)
-        self._job, self._rng = job, rng
+        self.job, self._rng = job, rng
         self._double = np.promote_types(dtype, np.float64)
         self._eps = float(np.finfo(dtype).eps)
         self._lanes = simd.lanes(simd.register_bytes() // np.finfo(dtype).dtype.itemsize)
@@ -84,20 +89,20 @@ class Basis:
     def _shares_for(self, work: float) -> list[_Share]:
         """``work`` is nanoseconds for each of the ``length`` entries."""
         n_tiles, capacity, step = self._tiles.shape
-        n_threads = min(self._job.threads_for(work * self.length), n_tiles)
-        if n_threads > 2 and n_threads != self._job.n_threads:  # each count has scratch arrays of its own
+        n_threads = min(self.job.threads_for(work * self.length), n_tiles)
+        if n_threads > 2 and n_threads != self.job.n_threads:  # each count has scratch arrays of its own
             n_threads = 1 << (n_threads.bit_length() - 1)
         if n_threads not in self._shares:
-            small = (capacity + kernels.GROUP, _WIDEST_BLOCK)
+            small = (capacity + kernels.GROUP, WIDEST_BLOCK)
             products = np.zeros((3, n_threads, *small), self._double)
             self._shares[n_threads] = shares = []
             for thread in range(n_threads):
                 first, end = n_tiles * thread // n_threads, n_tiles * (thread + 1) // n_threads
                 tiles = self._tiles[first:end]
-                removed, divider = np.zeros(small, self._double), np.zeros((_WIDEST_BLOCK,) * 2, self._double)
-                sums = as_reals(aligned_zeros((_WIDEST_BLOCK, step), self.dtype))
+                removed, divider = np.zeros(small, self._double), np.zeros((WIDEST_BLOCK,) * 2, self._double)
+                sums = as_reals(aligned_zeros((WIDEST_BLOCK, step), self.dtype))
                 own = (as_reals(tiles), removed, np.zeros(small, self.dtype), divider, sums)
-                shares.append(_Share(thread, slice(first * step, end * step), tiles, own, products))
+                shares.append(_Share(slice(first * step, end * step), tiles, own, products))
         return self._shares[n_threads]
 
     def _in_parallel(self, function: Callable[[_Share], Any], work: float) -> None:
@@ -118,7 +123,7 @@ class Basis:
         columns, newest = as_reals(columns), as_reals(self.newest)
 
         def run_stages(stages: tuple[int, int, float], thread: int) -> float:
-            _, rows, _, own, products = shares[thread]
+            rows, _, own, products = shares[thread]
             return kernels.orthonormalise(stages, span, columns[rows], newest[rows], products, thread, own, like, i)
 
         if len(shares) == 1:
@@ -242,6 +247,6 @@ def orthonormalised(columns: np.ndarray, job: Job, rng: np.random.Generator) -> 
     """The Q of a QR factorisation, completed at random where the columns are dependent."""
     length, width = columns.shape
     basis = Basis(length, width, columns.dtype, job, rng)
-    for first in range(0, width, _WIDEST_BLOCK):
-        basis.append(columns[:, first : first + _WIDEST_BLOCK])
+    for first in range(0, width, WIDEST_BLOCK):
+        basis.append(columns[:, first : first + WIDEST_BLOCK])
     return basis.combinations(np.eye(width))

@@ -6,13 +6,14 @@ the small matrix covers only the ``size`` active vectors after them, and then th
 
 import abc
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from dimfold._operators.base import Operator
-from dimfold._operators.recurrence import Recurrence
-from dimfold._spectral.basis import Basis, basis_bytes
+from dimfold._operators.recurrence import Recurrence, by_products
+from dimfold._spectral.basis import Basis, factorisation_bytes
 from dimfold._spectral.filters import Chebyshev
 from dimfold._spectral.small_eigh import eigenpairs, lapack
 
@@ -96,8 +97,7 @@ class Factorisation(abc.ABC):
         self.size, self._coupled = n_kept, 0
 
     def bytes_at(self, capacity: int) -> int:
-        small = 6 * capacity**2 * self._small.itemsize
-        return small + sum(basis_bytes(basis.length, capacity, basis.dtype) for basis in self.bases)
+        return factorisation_bytes((basis.length for basis in self.bases), capacity, self.bases[0].dtype)
 
     def grow(self, capacity: int) -> None:
         for basis in self.bases:
@@ -139,9 +139,12 @@ class Lanczos(Factorisation):
     The ``precise_steps``, counted from 0, multiply in double precision, whatever the type of the basis.
     """
 
-    def __init__(self, basis: Basis, product: Product, recur: Recurrence, precise_steps: range = range(0)) -> None:
+    def __init__(
+        self, basis: Basis, product: Product, precise_steps: range = range(0), recur: Recurrence | None = None
+    ) -> None:
         super().__init__((basis,))
-        self._product, self._recur, self._precise_steps, self._n_steps = product, recur, precise_steps, 0
+        self._product, self._precise_steps, self._n_steps = product, precise_steps, 0
+        self._recur = recur or partial(by_products, product, basis.job)
 
     def step(self) -> None:
         (basis,) = self.bases

@@ -210,8 +210,8 @@ def svd(
             if shift:
                 subject = _composed(base, shift, center, scale, goal)
             else:
-                may_drop = which == "largest" and start is None
-                subject = Subject.of_matrix(matrix, moments, center, scale, k, may_drop)
+                is_plain = which == "largest" and start is None
+                subject = Subject.of_matrix(matrix, moments, center, scale, k, is_plain)
         guess = None if start is None else _svd_start(start, subject.operator, goal)
         wants_left, wants_right = vectors in ("both", "left"), vectors in ("both", "right")
         found = find_triplets(subject, goal, method, wants_left=wants_left, wants_right=wants_right, start=guess)

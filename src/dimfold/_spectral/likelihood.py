@@ -6,23 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from dimfold._kernels.jit import kernel
 from dimfold._matrix.blocks import DENSE_BLOCK_ENTRIES, Block, SparseBlock
 from dimfold._matrix.seam import Matrix
 from dimfold._operators import products
 from dimfold._operators.matrix import entry_cost
-
-
-@kernel
-def _add_squared_lengths(indptr: Any, indices: Any, data: Any, center: Any, weights: Any, lengths: Any) -> None:
-    """``lengths`` start as that of an empty row, and each stored entry replaces one of its terms."""
-    for row in range(len(lengths)):
-        change = 0.0
-        for entry in range(np.uintp(indptr[row]), np.uintp(indptr[row + 1])):
-            column = np.uintp(indices[entry])
-            value = data[entry] * weights[column]
-            change += value * (value - 2 * center[column] * weights[column])
-        lengths[row] += change
+from dimfold._operators.standardised import add_squared_lengths
 
 
 def _score_block(model: tuple[Any, ...], out: np.ndarray, block: Block, first_row: int) -> None:
@@ -31,7 +19,7 @@ def _score_block(model: tuple[Any, ...], out: np.ndarray, block: Block, first_ro
     if isinstance(block, SparseBlock):
         products.multiply(V, bias, weights, None, scores, block, first_row)
         lengths = np.full(len(scores), empty_length)
-        _add_squared_lengths(*block[:3], center, weights, lengths)
+        add_squared_lengths(*block[:3], center, weights, lengths)
     else:
         rows = (block - center) * weights
         np.matmul(rows, V, out=scores)

@@ -1,4 +1,4 @@
-"""Block width, basis size and precision, chosen by a model of their cost within the memory that the job has.
+"""Block width and basis size, chosen by a model of their cost within the memory that the job has.
 
 Costs are nanoseconds on one core of a recent server. Only their ratios matter, and no clock is read, so that a call
 always takes the same path.
@@ -11,10 +11,12 @@ from typing import Any
 import numpy as np
 
 from dimfold._kernels.job import Job
-from dimfold._spectral.basis import basis_bytes
+from dimfold._operators.products import STEP_WIDTHS
+from dimfold._spectral.basis import WIDEST_BLOCK, factorisation_bytes
 
-_PYTHON_PER_STEP, PYTHON_PER_PRODUCT = 35_000, 12_000
-LEAST_COST = 640_000
+_PYTHON_PER_STEP, PYTHON_PER_PRODUCT, _PYTHON_PER_LOOK = 35_000, 12_000, 160_000
+_USUAL_LOOKS = 4
+LEAST_COST = _USUAL_LOOKS * _PYTHON_PER_LOOK
 """No plan costs less."""
 
 
@@ -25,7 +27,9 @@ def eigh_cost(size: int, dtype: np.dtype) -> float:
 
 def look_cost(size: int, dtype: np.dtype) -> float:
     """Of the Ritz pairs of a factorisation, and of judging them."""
-    return min(eigh_cost(size, dtype), (0.3 * size**3 + 15 * size**2) * (2 if dtype.kind == "c" else 1)) + 160_000
+    return (
+        min(eigh_cost(size, dtype), (0.3 * size**3 + 15 * size**2) * (2 if dtype.kind == "c" else 1)) + _PYTHON_PER_LOOK
+    )
 
 
 @dataclass(frozen=True)
@@ -64,12 +68,10 @@ class Plan:
 
 def _plan(work: Work, k: int, width: int, capacity: int, dtype: np.dtype, job: Job) -> Plan:
     n = work.lengths[0]
-    widest = max(width, min(16, 1 << (max(1, (capacity - k) // 6).bit_length() - 1)))
+    widest = max(width, min(WIDEST_BLOCK, 1 << (max(1, (capacity - k) // 6).bit_length() - 1)))
     capacity = n + widest if capacity >= n else capacity
-    n_bytes = 6 * capacity**2 * work.dtype.itemsize + sum(
-        basis_bytes(length, capacity, dtype) + length * (k + 3 * widest) * work.dtype.itemsize
-        for length in work.lengths
-    )
+    n_bytes = factorisation_bytes(work.lengths, capacity, dtype)
+    n_bytes += sum(work.lengths) * (k + 3 * widest) * work.dtype.itemsize
     # A wider block needs fewer steps to gather k directions, but hardly fewer to refine them.
     n_steps = min(n / width, 2.6 * k / width + 30 / width**0.3)
     basis = sum(work.lengths) * dtype.itemsize * 0.7 * min(capacity, n_steps * width)
@@ -79,7 +81,7 @@ def _plan(work: Work, k: int, width: int, capacity: int, dtype: np.dtype, job: J
     parallel = products + sweep + 3 * width * sum(work.lengths)
     speedup = min(job.threads_for(parallel), 1 + parallel / 2e6)
     step_cost = parallel / speedup + _PYTHON_PER_STEP * len(work.lengths)
-    cost = n_steps * step_cost + 4 * look_cost(int(min(capacity, n_steps * width)), dtype)
+    cost = n_steps * step_cost + _USUAL_LOOKS * look_cost(int(min(capacity, n_steps * width)), dtype)
     return Plan(width, widest, capacity, dtype, n_bytes, step_cost, products / speedup, cost)
 
 
@@ -99,7 +101,7 @@ def choose_plan(work: Work, k: int, is_slow: bool, job: Job, basis_size: int | N
     """
     dtype = np.dtype(dtype or work.dtype)
     fitting: list[tuple[float, Plan]] = []
-    for width in (4, 8, 16, 2):
+    for width in (*STEP_WIDTHS, 2):
         if fitting and (width == 2 or fitting[0][1].cost < 8e6):  # small jobs never gain by wide blocks
             break
         least = k + 4 * width

@@ -3,22 +3,19 @@
 import abc
 import math
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from dimfold._operators.base import Operator
-from dimfold._operators.recurrence import by_products
 from dimfold._spectral import tall
 from dimfold._spectral.basis import Basis, orthonormalised
 from dimfold._spectral.factorisations import Bidiagonalisation, Factorisation, Lanczos, Product
 from dimfold._spectral.planning import Plan, Work, choose_plan
 from dimfold._spectral.restarts import Goal
 from dimfold._spectral.small_eigh import eigenpairs, lapack
-from dimfold._spectral.tolerance import Tolerance, largest_size
+from dimfold._spectral.tolerance import EPS, Tolerance, largest_size
 
-EPS = float(np.finfo(np.float64).eps)
 # Each thread has a sum of its own for an adjoint product, and beyond this size they cost more than further passes.
 _LARGEST_SUMS = 150e6
 TINY = float(np.finfo(np.float64).tiny)
@@ -35,7 +32,7 @@ class Pairs:
     left: np.ndarray | None = None
     """The left singular vectors, where they were asked for."""
     images: np.ndarray | None = None
-    """``A' @ left`` if there are left vectors, else the Hermitian operator times ``vectors``, if that is at hand."""
+    """``A' @ left``, if that is at hand."""
 
     def take(self, chosen: Any) -> "Pairs":
         left, images = (None if part is None else part[:, chosen] for part in (self.left, self.images))
@@ -138,8 +135,7 @@ class Hermitian(Problem):
         self.work = Work(operator.shape[1:], operator.dtype, operator.cost, operator.gram_memory)
 
     def factorisation(self, plan: Plan) -> Factorisation:
-        recur = partial(by_products, self.product, self.goal.job)
-        return Lanczos(self._basis(plan), self.product, recur, self.precise_steps)
+        return Lanczos(self._basis(plan), self.product, self.precise_steps)
 
     def _basis(self, plan: Plan) -> Basis:
         return Basis(self.operator.shape[1], plan.capacity, plan.dtype, self.goal.job, self.goal.rng)
@@ -167,7 +163,7 @@ class Hermitian(Problem):
         rotation = whitener @ rotation.take(order, axis=1)
         # Rayleigh quotients are accurate even where they are tiny, and no other values have smaller residuals.
         values, residuals = tall.rotate_and_measure(job, V, rotation, GV, rotation, values[order])
-        return Pairs(values, (V,), residuals, images=GV), rotation
+        return Pairs(values, (V,), residuals), rotation
 
     def verify(self, vectors: tuple[np.ndarray, ...]) -> Pairs:
         (V,) = vectors
@@ -227,7 +223,7 @@ class Gram(Hermitian):
         reciprocals = 1 / np.sqrt(np.where(pairs.values > 0, pairs.values, np.inf))
         tall.rotate(operator.job, left, rotation * reciprocals)
         if not self.goal.wants_scores:
-            return replace(pairs, left=left, images=None)
+            return replace(pairs, left=left)
         tall.multiply_columns(operator.job, GV, reciprocals)
         return replace(pairs, left=left, images=GV)
 

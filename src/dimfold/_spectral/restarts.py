@@ -3,6 +3,7 @@
 import math
 import sys
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
@@ -13,7 +14,7 @@ from dimfold._spectral.basis import random_block
 from dimfold._spectral.factorisations import Factorisation, Lanczos, Ritz
 from dimfold._spectral.filters import Chebyshev
 from dimfold._spectral.planning import PYTHON_PER_PRODUCT, Plan, look_cost
-from dimfold._spectral.tolerance import Tolerance
+from dimfold._spectral.tolerance import EPS, Tolerance
 
 # The chance of missing a larger value that the safeguards below are set for.
 _MISS_PROBABILITY = 1e-9
@@ -35,7 +36,7 @@ class Goal:
     rng: np.random.Generator
     work: int | None = None
     verbose: bool = False
-    floor: float = 1000 * float(np.finfo(np.float64).eps)
+    floor: float = 1000 * EPS
     """A residual of this share of the matrix's norm is rounding, and always allowed."""
     enough: float | None = None
     """If set, k is only a first guess: the fewest singular values whose squares add up to more than this are wanted."""
@@ -47,6 +48,8 @@ class Goal:
     """A unit vector that the first block should lean towards."""
     n_restarts: int = 0
     n_products: int = 0
+    gave_up: bool = False
+    """The last run stopped for its cost, in favour of another method."""
 
     def merit(self, values: Any) -> Any:
         """Higher for the values that are wanted more."""
@@ -145,10 +148,12 @@ def iterate(
     aim: Aim,
     hints: np.ndarray | None,
     gives_up: Callable[[float], bool],
+    held: ExitStack,
 ) -> Outcome:
     """Run until the best k pairs have residuals within what ``aim`` gives, and no better one can be hiding.
 
     The columns of ``hints`` are worth starting from. It stops short at ``goal.max_restarts``, or if ``gives_up(cost)``.
+    ``held`` counts what the basis grows by.
     """
     basis, n_steps, spent = factorisation.bases[0], 0, 0.0
     farthest = -math.inf if goal.which == "smallest" else math.inf
@@ -174,7 +179,8 @@ def iterate(
             spent += look_cost(factorisation.size, plan.dtype)
             if is_exact or look.shortfall <= 1:
                 break
-            if gives_up(spent) or (factorisation.is_full and goal.n_restarts >= goal.max_restarts):
+            goal.gave_up = gives_up(spent)
+            if goal.gave_up or (factorisation.is_full and goal.n_restarts >= goal.max_restarts):
                 return Outcome(factorisation.vectors(look.locked, look.wanted), converged=False)
             farthest = min(farthest, float(look.ritz.values[-1]), key=goal.merit)
             if not is_biased and (
@@ -191,7 +197,7 @@ def iterate(
                 room = factorisation.capacity - factorisation.n_locked - 2 * width
                 factorisation.compress(look.ritz.take(_kept(look, goal, room, width)))
                 if goal.n_restarts % _RESTARTS_PER_GROWTH == 0 and goal.work is None:
-                    _grow(factorisation, plan, goal.job)
+                    _grow(factorisation, plan, goal.job, held)
         if is_exact or not (look.may_hide_copies or is_biased):
             return Outcome(factorisation.vectors(look.locked, look.wanted), converged=True)
         factorisation.lock(look.locked, look.wanted)
@@ -211,12 +217,13 @@ def _helpful_polynomial(
     return Chebyshev.fitted(ritz.values, ritz.residuals, goal.k, factorisation.n_pending, goal.which, degree, farthest)
 
 
-def _grow(factorisation: Factorisation, plan: Plan, job: Job) -> None:
+def _grow(factorisation: Factorisation, plan: Plan, job: Job, held: ExitStack) -> None:
     n, capacity = factorisation.bases[0].length, 2 * factorisation.capacity
     capacity = n + plan.widest if capacity >= n else capacity
     # Twice over: the old basis is copied, and the products need room too.
     if factorisation.capacity < capacity <= _LARGEST_GROWN_BASIS and job.fits(2 * factorisation.bytes_at(capacity)):
-        job.hold(factorisation.bytes_at(capacity) - factorisation.bytes_at(factorisation.capacity), "A larger basis")
+        more = factorisation.bytes_at(capacity) - factorisation.bytes_at(factorisation.capacity)
+        held.enter_context(job.holding(more, "A larger basis"))
         factorisation.grow(capacity)
 
 

@@ -11,11 +11,12 @@ from dimfold._matrix.statistics import Moments, column_moments
 from dimfold._operators.matrix import MatrixOperator
 from dimfold._operators.standardised import LARGEST_CENTRE_IN_SQUARES, Standardisation, safe_norm, unit_for
 from dimfold._spectral import covariance
-from dimfold._spectral.problems import EPS, Gram
+from dimfold._spectral.problems import Gram
 from dimfold._spectral.restarts import Goal
 from dimfold._spectral.signs import fix_signs
 from dimfold._spectral.singular import Triplets
 from dimfold._spectral.solver import solve_formed
+from dimfold._spectral.tolerance import EPS
 
 
 class RunningCovariance(NamedTuple):

@@ -7,12 +7,13 @@ import numpy as np
 
 from dimfold._operators.base import Adjoint
 from dimfold._spectral import covariance
-from dimfold._spectral.problems import EPS, Gram, Pairs, Singular
+from dimfold._spectral.problems import Gram, Pairs, Singular
 from dimfold._spectral.restarts import Goal
 from dimfold._spectral.signs import fix_signs
 from dimfold._spectral.small_eigh import lapack
 from dimfold._spectral.solver import Solution, count_to_exceed, solve, solve_iteratively
 from dimfold._spectral.subject import Subject
+from dimfold._spectral.tolerance import EPS
 
 
 @dataclass
@@ -114,11 +115,11 @@ def _by_bidiagonalisation(gram: Gram, method: str, right: np.ndarray, is_complet
     whole_cost = (0.2 * n_rows + 0.5 * n) * n**2 + gram.dense_cost()
     if not (singular.is_slow and whole_cost < 50 * singular.plan().cost and whole_fits()):
         pairs, finished, _ = solve_iteratively(singular, pairs, lambda spent: spent > whole_cost and whole_fits())
-        if finished or goal.n_restarts >= goal.max_restarts:
+        if finished or not goal.gave_up:
             return Solution(pairs, finished and singular.accepts(pairs))
     with job.holding(singular.verify_memory(n), purpose):
         pairs = singular.verify((np.eye(n, dtype=gram.operator.dtype),)).take(np.arange(goal.k))
-    return Solution(pairs, singular.accepts(pairs), is_dense=True)
+    return Solution(pairs, singular.accepts(pairs))
 
 
 def _tall_triplets(gram: Gram, method: str, start: np.ndarray | None) -> Solution:

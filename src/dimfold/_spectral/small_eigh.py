@@ -15,12 +15,12 @@ from dimfold._kernels import simd
 from dimfold._kernels.jit import kernel
 from dimfold._kernels.threads import run_interruptibly
 from dimfold._matrix.blocks import as_reals
+from dimfold._spectral.tolerance import EPS
 
 _LARGEST = 128
 _LANES = simd.lanes(8)
 # Beside a largest entry of 1, this is nothing, and its square does not underflow.
 _NEGLIGIBLE = 1e-100
-_EPS = float(np.finfo(np.float64).eps)
 
 
 @kernel(inline=True)
@@ -77,7 +77,7 @@ def _diagonalise(diagonal: np.ndarray, beside: np.ndarray, vectors: np.ndarray) 
     first = 0
     for _ in range(40 * n):
         last = first
-        while last < n - 1 and abs(beside[last]) > _NEGLIGIBLE + _EPS / 2 * (
+        while last < n - 1 and abs(beside[last]) > _NEGLIGIBLE + EPS / 2 * (
             abs(diagonal[last]) + abs(diagonal[last + 1])
         ):
             last += 1

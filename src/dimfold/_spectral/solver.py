@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -58,7 +59,7 @@ def _run(
     goal, job = problem.goal, problem.goal.job
     purpose = f"Finding {goal.k} vectors of length {problem.work.lengths[-1]:,}"
     job.require(plan.n_bytes + problem.work.product_memory(plan.widest), purpose)
-    with job.holding(plan.n_bytes, purpose):
+    with job.holding(plan.n_bytes, purpose), ExitStack() as held:
         factorisation, hints = problem.factorisation(plan), None
         if guess is not None:
             guess = guess.take(slice(goal.k))
@@ -67,7 +68,7 @@ def _run(
             )
             factorisation.adopt(guess.values[is_good], guess.take(is_good).vectors)
             hints = None if is_good.all() else guess.vectors[0][:, ~is_good]
-        outcome = iterate(factorisation, goal, plan, partial(_aim, problem, plan, margin), hints, gives_up)
+        outcome = iterate(factorisation, goal, plan, partial(_aim, problem, plan, margin), hints, gives_up, held)
         del factorisation
     with job.holding(sum(vectors.nbytes for vectors in outcome.vectors), purpose):
         return Solution(problem.verify(outcome.vectors), outcome.converged)
@@ -216,6 +217,6 @@ def solve(problem: Hermitian, method: str = "auto", guess: Pairs | None = None) 
         return spent > 1.5 * dense_cost and spent > 1.5 * _dense_route_cost(problem, spent) and _dense_fits(problem)
 
     solution = solve_iteratively(problem, guess, gives_up)
-    if not solution.finished and goal.n_restarts < goal.max_restarts:
+    if not solution.finished and goal.gave_up:
         return solve(problem, "dense")
     return solution

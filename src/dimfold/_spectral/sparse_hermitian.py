@@ -42,4 +42,4 @@ class SparseHermitian(Hermitian):
             goal.n_products += len(steps) * block.shape[1]
             return copy.recur(block, steps)
 
-        return Lanczos(self._basis(plan), partial(recur, steps=ONE_PRODUCT), recur)
+        return Lanczos(self._basis(plan), partial(recur, steps=ONE_PRODUCT), recur=recur)

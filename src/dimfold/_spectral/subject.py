@@ -55,22 +55,25 @@ class Subject:
 
     @classmethod
     def of_matrix(
-        cls, matrix: Matrix, moments: Moments, center: Any, scale: Any, k: int, may_drop: bool = True
+        cls, matrix: Matrix, moments: Moments, center: Any, scale: Any, k: int, is_plain: bool = True
     ) -> "Subject":
-        """``(matrix - center) / scale``, for k vectors. If most columns are empty, and k are not, they are dropped."""
+        """``(matrix - center) / scale``, for k vectors. If most columns are empty, and k are not, they are dropped.
+
+        That, and sparing a copy for a few vectors, suits only a search that ``is_plain``: the largest, from no start.
+        """
         n_rows, n_columns = matrix.shape
         matrix.job.use_blas()
         matrix.job.hold(80 * n_columns, f"Describing {n_columns:,} columns")
         used = moments.n_nonzero > 0
         if center is not None:
             used |= center != 0
-        if drops := may_drop and matrix.is_sparse and k <= np.count_nonzero(used) <= len(used) // 2:
+        if drops := is_plain and matrix.is_sparse and k <= np.count_nonzero(used) <= len(used) // 2:
             matrix, moments = without_empty_columns(matrix, used), Moments(*(part[used] for part in moments))
             center, scale = (None if part is None else part[used] for part in (center, scale))
         standardisation = Standardisation.of(moments, n_rows, center, scale)
         typical_count = _typical_count(standardisation.column_norms, moments.n_nonzero)
         by_columns = columns = None
-        may_copy = k > 3 or not may_drop or not matrix.is_sparse  # a copy takes as long as the passes for a few vectors
+        may_copy = k > 3 or not is_plain or not matrix.is_sparse  # a copy takes as long as the passes for a few vectors
         if may_copy and n_rows < matrix.shape[1] and (center is None or standardisation.removes_mean):
             by_columns = transposed(standardisation.stored(matrix), standardisation.weights)
         if by_columns is not None and matrix.dtype.kind == "f":

@@ -62,7 +62,7 @@ def _measure(tile: Any, first: int, block: int, end: int, products: Any, like: A
     It takes two real vectors at a time, or a complex one and i times it, which gives the imaginary parts.
     """
     length = tile.shape[1]
-    zero = simd.convert(simd.splat(0.0, like), tile.dtype)
+    zero = simd.zeros(tile, like)
     for row in range(first, end, 2 if i is None else 1):
         other = min(row + 1, end - 1)
         for column in range(0, end - block, GROUP):
@@ -139,7 +139,7 @@ def _normalise(reals: Any, block: int, width: int, divider: Any, like: Any) -> N
     length = reals.shape[1]
     for column in range(width):
         for x in range(block * length, (block + 1) * length, len(like)):
-            total = simd.convert(simd.splat(0.0, like), reals.dtype)
+            total = simd.zeros(reals, like)
             for earlier in range(column + 1):
                 total = simd.multiply_add(divider[earlier, column], simd.load(reals, x + earlier * length, like), total)
             simd.store(reals, x + column * length, total)

@@ -4,6 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+EPS = float(np.finfo(np.float64).eps)
+
 
 class Tolerance(NamedTuple):
     """A function of the value that the residual belongs to, or of an array of values."""

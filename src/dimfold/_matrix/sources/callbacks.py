@@ -54,7 +54,8 @@ class _FromBlocks(Source):
 
     @property
     def columns(self) -> np.ndarray | None:
-        return self._columns if self.form else None
+        self.form  # noqa: B018 (reads the first block)
+        return self._columns
 
     def _compare_opening(self, rows: Rows) -> None:
         """A look at the first block leaves no checksum, yet it would use up rows of an iterator that is not fresh."""

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from dimfold._kernels.job import Job
+from dimfold._matrix.blocks import index_dtype
 from dimfold._matrix.sources.base import Source
-from dimfold._matrix.sources.rows import Form, Reader, csr_rows, cuts, dense_cuts, index_dtype
+from dimfold._matrix.sources.rows import Form, Reader, csr_rows, cuts, dense_cuts
 from dimfold._matrix.sources.scratch import Scratch
 
 Entries = tuple[np.ndarray, np.ndarray, np.ndarray]

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import scipy.sparse
 
-from dimfold._matrix.blocks import result_dtype
-from dimfold._matrix.checks import dense_numbers, sparse_rows, unwrap_sparse_frame
+from dimfold._matrix.blocks import index_dtype, result_dtype
+from dimfold._matrix.checks import check_range, dense_numbers, sparse_rows, unwrap_sparse_frame
 
 Rows: TypeAlias = Any
 Reader: TypeAlias = Generator[Rows, None, None]
@@ -36,10 +36,6 @@ class Form(NamedTuple):
 
 def is_sparse(matrix: Any) -> bool:
     return scipy.sparse.issparse(matrix)
-
-
-def index_dtype(largest: int) -> np.dtype:
-    return np.dtype(np.int32 if largest < 2**31 else np.int64)
 
 
 def usable_dtype(stored: np.dtype) -> np.dtype:
@@ -162,10 +158,7 @@ def as_rows(block: Any, name: str) -> Rows:
         order = np.argsort(block.row, kind="stable")
         indptr = np.searchsorted(block.row[order], np.arange(block.shape[0] + 1))
         indices, data = block.col[order], block.data[order].astype(data.dtype)
-    try:
-        check_indices(indices[: indptr[-1]], n_columns)
-    except ValueError as error:
-        raise ValueError(f"{name} is not a valid sparse matrix: {error}. Build it again from its entries.") from None
+    check_range(indices[: indptr[-1]], n_columns, "column", name)
     return csr_rows(indptr, indices[: indptr[-1]], data[: indptr[-1]], n_columns)
 
 

@@ -173,7 +173,7 @@ class StreamedMatrix(LocalMatrix):
         return self._source.overlaps(out)
 
     def map(self, function: Callable[..., object], n_columns: int, dtype: Any, **options: Any) -> Any:
-        self._once = True  # a job that starts with a map is a transform, which has no second pass
+        self._once = True  # a job that starts with a map is nearly always a transform, which has no second pass
         return super().map(function, n_columns, dtype, **options)
 
 

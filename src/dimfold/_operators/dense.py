@@ -1,0 +1,130 @@
+"""Products of dense rows with a few vectors. At such widths BLAS spends most of its time on packing.
+
+Rows are read in place, eight at a time: each entry multiplies one SIMD vector, a run of a row of ``V``. Their scores
+wait in a small tile, so for ``X' (X V)`` the rows are still in the cache when they are read the second time.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from dimfold._kernels import quads, simd
+from dimfold._kernels.aligned import aligned_zeros
+from dimfold._kernels.jit import kernel, read_only
+from dimfold._kernels.stack import stack_array
+
+WIDEST = 16
+_ROWS = 8
+_TILE = _ROWS * WIDEST
+# Columns at a time. They stay in the first-level cache for all runs, and short sums lose few digits.
+_STRETCH = 128
+
+
+@kernel(inline=True)
+def _four_rows(rows: Any, first: int) -> Any:
+    """Past the end, the last one is repeated."""
+    last = len(rows) - 1
+    return rows[min(first, last)], rows[min(first + 1, last)], rows[min(first + 2, last)], rows[min(first + 3, last)]
+
+
+@kernel(inline=True)
+def _entries(four: Any, column: Any) -> Any:
+    return four[0][column], four[1][column], four[2][column], four[3][column]
+
+
+@kernel(inline=True)
+def _add_scores(rows: Any, top: int, columns: Any, V: Any, run: int, tile: Any, ahead: int, like: Any) -> None:
+    upper, lower, width = _four_rows(rows, top), _four_rows(rows, top + 4), V.shape[1]
+    zero = simd.zeros(V, like)
+    above = below = (zero, zero, zero, zero)
+    for column in range(np.uintp(columns[0]), np.uintp(columns[1])):
+        simd.prefetch(rows, ahead + _ROWS * np.intp(column))
+        factors = simd.load_first(V, np.intp(column) * width + run, width - run, like)
+        above = quads.multiply_add(_entries(upper, column), factors, above)
+        below = quads.multiply_add(_entries(lower, column), factors, below)
+    for row in range(4):
+        at, below_at = row * WIDEST + run, (row + 4) * WIDEST + run
+        simd.store(tile, at, simd.load(tile, at, like) + above[row])
+        simd.store(tile, below_at, simd.load(tile, below_at, like) + below[row])
+
+
+@kernel(inline=True)
+def _add_rows(rows: Any, top: int, columns: Any, tile: Any, run: int, W: Any, ahead: int, like: Any) -> None:
+    upper, lower = _four_rows(rows, top), _four_rows(rows, top + 4)
+    above = quads.load(tile, run, WIDEST, 3 * WIDEST, like)
+    below = quads.load(tile, run + 4 * WIDEST, WIDEST, 3 * WIDEST, like)
+    for column in range(np.uintp(columns[0]), np.uintp(columns[1])):
+        simd.prefetch(rows, ahead + _ROWS * np.intp(column))
+        a, b, at = _entries(upper, column), _entries(lower, column), np.intp(column) * W.shape[1] + run
+        total, other = above[0] * a[0], below[0] * b[0]
+        for row in range(1, 4):
+            total, other = simd.multiply_add(a[row], above[row], total), simd.multiply_add(b[row], below[row], other)
+        simd.store(W, at, simd.load(W, at, like) + (total + other))
+
+
+@kernel
+def _products(rows: Any, V: Any, offsets: Any, scores: Any, W: Any, sums: Any, like: Any) -> None:
+    """``T = rows @ V + offsets``, where ``offsets`` has one row or all. Each other array may be empty.
+
+    T is written to ``scores``, ``rows' T`` is added to ``W``, and the column sums of T to ``sums``.
+    """
+    (n_rows, n), width = rows.shape, offsets.shape[1]
+    tile = stack_array(_TILE, rows.dtype)
+    for top in range(0, n_rows, _ROWS):
+        n_real, ahead = min(_ROWS, n_rows - top), (top + _ROWS) * n
+        for row in range(_ROWS):
+            for run in range(0, width, len(like)):
+                at = min(top + row, len(offsets) - 1) * width + run
+                simd.store(tile, row * WIDEST + run, simd.load_first(offsets, at, width - run, like))
+        for first in range(0, len(V), _STRETCH):
+            for run in range(0, width, len(like)):
+                _add_scores(rows, top, (first, min(first + _STRETCH, n)), V, run, tile, ahead, like)
+        for row in range(n_real * (len(scores) > 0)):
+            for column in range(width):
+                scores[top + row, column] = tile[row * WIDEST + column]
+        for run in range(0, len(sums), len(like)):
+            total = simd.load(sums, run, like)
+            for row in range(n_real):
+                total += simd.convert(simd.load(tile, row * WIDEST + run, like), np.float64)
+            simd.store(sums, run, total)
+        for at in range(n_real * WIDEST, _TILE):
+            tile[at] = 0
+        for first in range(0, len(W), _STRETCH):
+            for run in range(0, width, len(like)):
+                _add_rows(rows, top, (first, min(first + _STRETCH, n)), tile, run, W, ahead, like)
+
+
+def takes(vectors: np.ndarray) -> bool:
+    return vectors.dtype.kind == "f" and vectors.shape[1] <= WIDEST
+
+
+def suits(rows: np.ndarray, vectors: np.ndarray) -> bool:
+    return takes(vectors) and rows.itemsize <= vectors.itemsize and rows.flags.c_contiguous and len(rows) > 1
+
+
+def _lanes(vectors: np.ndarray) -> tuple[int, ...]:
+    return simd.lanes(4 if vectors.shape[1] <= 4 else min(8, simd.register_bytes() // vectors.itemsize))
+
+
+def _run(rows: np.ndarray, V: Any, offsets: np.ndarray, scores: Any = None, W: Any = None) -> np.ndarray:
+    """As ``_products``, with None for what is absent. Return the column sums."""
+    dtype, width, like = offsets.dtype, offsets.shape[1], _lanes(offsets)
+    nothing, sums = np.empty((0, width), dtype), np.zeros(0 if W is None else width + -width % len(like))
+    part = nothing if W is None else aligned_zeros((len(W), len(sums)), dtype)
+    rows, V, offsets = map(read_only, (rows.astype(dtype, copy=False), nothing if V is None else V, offsets))
+    _products(rows, V, offsets, nothing if scores is None else scores, part, sums, like)
+    if W is not None:
+        W += part[:, :width]
+    return sums[:width]
+
+
+def multiply(V: np.ndarray, bias: np.ndarray, out: np.ndarray, rows: np.ndarray) -> None:
+    _run(rows, V, bias.astype(V.dtype)[None], scores=out)
+
+
+def add_adjoint(W: np.ndarray, rows: np.ndarray, U: np.ndarray) -> None:
+    _run(rows, None, U, W=W)
+
+
+def add_gram(V: np.ndarray, bias: np.ndarray, W: np.ndarray, rows: np.ndarray) -> None:
+    W[-1] += _run(rows, V, bias[None], W=W[:-1])
