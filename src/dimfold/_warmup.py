@@ -1,7 +1,10 @@
 """Compiling ahead, by running a small job of each kind that has kernels of its own."""
 
+import contextlib
 import copy
 import itertools
+import tempfile
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,7 +18,7 @@ from dimfold._estimators.sparse_pca import SparsePCA
 from dimfold._estimators.truncated_svd import TruncatedSVD
 from dimfold._kernels.job import Job
 from dimfold._matrix.checks import sparse_rows
-from dimfold._matrix.formats.number_lines import count_lines, read_numbers
+from dimfold._matrix.formats.opening import open_matrix
 from dimfold._matrix.inputs import as_matrix
 from dimfold._operators.matrix import MatrixOperator
 from dimfold._operators.panels import PanelledColumns
@@ -109,6 +112,13 @@ def _rehearse_fits(dtype: Any, index_dtype: Any) -> None:
         _rehearse_transform(other.fit(tall), dtype, index_dtype)
 
 
+def _rehearse_files() -> None:
+    with contextlib.suppress(OSError), tempfile.TemporaryDirectory() as folder:  # no folder may be writable
+        for text in ("%%MatrixMarket matrix coordinate real general\n1 1 1\n1 1 1\n", "1 1:1\n", "a,b\n1,2\n"):
+            (path := Path(folder, "sample")).write_text(text)
+            open_matrix(path).tocsr()
+
+
 def warmup(model: Any = None) -> None:
     """Compile now, and fill the disk cache: what ``model.transform`` needs or, by default, what the usual fits need.
 
@@ -117,8 +127,7 @@ def warmup(model: Any = None) -> None:
     if model is None:
         for types in _INPUT_TYPES:
             _rehearse_fits(*types)
-        count_lines(b"1\n", (float,))
-        read_numbers(b"1\n", ".")
+        _rehearse_files()
         return
     if not isinstance(model, Estimator):
         raise TypeError(f"warmup takes one of dimfold's estimators, fitted or loaded, not a {type(model).__name__}.")

@@ -18,6 +18,8 @@ from typing import IO, Any
 
 import numpy as np
 
+from dimfold._lazy import lazy_property
+
 _DECOMPRESSORS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ\0": lzma.open}
 # How the readers' libraries report a damaged file.
 _FAULTS = (ValueError, EOFError, KeyError, OverflowError, OSError, RuntimeError, SyntaxError, tokenize.TokenError)
@@ -29,8 +31,8 @@ class UnreadableFile(ValueError):
 
 
 class File:
-    def __init__(self, path: Any) -> None:
-        self.path = Path(path).absolute()
+    def __init__(self, path: Path) -> None:
+        self.path = path.absolute()
         self._stamp = self._current_stamp()
         self.size = self._stamp[0]
 
@@ -71,13 +73,15 @@ class File:
             raise self.error(f"it is damaged or incomplete ({error}). Copy or write it again") from None
         self.check()
 
+    @lazy_property
+    def signature(self) -> bytes:
+        with open(self.path, "rb", buffering=0) as raw:
+            return raw.read(8)
+
     def open_plain(self) -> IO[bytes]:
         """The bytes, decompressed if they are gzip, bzip2 or xz."""
-        with open(self.path, "rb") as raw:
-            start = raw.read(6)
-        return next((opener for magic, opener in _DECOMPRESSORS.items() if start.startswith(magic)), open)(
-            self.path, "rb"
-        )
+        opener = next((opener for magic, opener in _DECOMPRESSORS.items() if self.signature.startswith(magic)), open)
+        return opener(self.path, "rb")
 
     def chunks(self) -> Iterator[bytes]:
         with self.open_plain() as stream:

@@ -4,124 +4,163 @@ import codecs
 import io
 from functools import partial
 from pathlib import Path
-from typing import IO, Any, NoReturn
+from typing import IO, Any, NamedTuple
 
 import numpy as np
+import scipy.sparse
 
+from dimfold._kernels.jit import kernel
 from dimfold._kernels.job import Job
+from dimfold._matrix.blocks import SparseBlock
 from dimfold._matrix.formats.files import File
-from dimfold._matrix.formats.number_lines import count_lines, parser_threads
+from dimfold._matrix.formats.market_lines import Lines, read_lines
 from dimfold._matrix.sources.base import Source
 from dimfold._matrix.sources.loaded import Content, Loaded
-from dimfold._matrix.sources.rows import as_rows
+from dimfold._matrix.sources.rows import Rows, as_rows, index_dtype
+from dimfold._matrix.transposing import transposed_rows
 
-_CHUNK_BYTES = 1 << 18
+# How many values a line has, and their type.
+_FIELDS = {
+    "real": (1, "f8"),
+    "double": (1, "f8"),
+    "complex": (2, "f8"),
+    "pattern": (0, "f8"),
+    "integer": (1, "i8"),
+    "unsigned-integer": (1, "u8"),
+}
+_MIRRORS: dict[str, Any] = {"symmetric": np.asarray, "skew-symmetric": np.negative, "hermitian": np.conjugate}
+_BANNER = (("matrix",), ("coordinate", "array"), tuple(_FIELDS), ("general", *_MIRRORS))
 
 
-def _read_header(stream: IO[bytes]) -> bytes:
-    """The banner and the line of sizes, with empty comments between them so that SciPy numbers the lines rightly."""
-    lines: list[bytes] = []
-    for number, line in enumerate(stream):
+class _Header(NamedTuple):
+    lines: Lines
+    symmetry: str
+    n_bytes: int
+
+
+def _header_lines(stream: IO[bytes]) -> list[tuple[int, str]]:
+    """The banner and the line of sizes, with their numbers."""
+    lines: list[tuple[int, str]] = []
+    for number, line in enumerate(stream, 1):
         line = line.removeprefix(codecs.BOM_UTF8).strip()
         if line and not (lines and line.startswith(b"%")):
-            lines.append(line)
+            lines.append((number, line.decode("ascii", "replace")))
         if len(lines) == 2:
-            return b"%%MatrixMarket" + lines[0][len(b"%%MatrixMarket") :] + b"\n%" * (number - 1) + b"\n" + line + b"\n"
+            return lines
     raise EOFError("it ends before the line that gives its size")
 
 
-class _Screened(io.RawIOBase):
-    """The file on its way to SciPy's parser, cut off at the first fault.
-
-    That parser reads ``1,5`` and ``1.0.5`` as 1, ignores extra numbers on a line, and does not count those of a
-    symmetric array.
-    """
-
-    def __init__(self, stream: IO[bytes], fields: tuple[type, ...], n_lines: int) -> None:
-        self._stream, self._fields, self._n_left = stream, fields, n_lines
-        self._pending = io.BytesIO(_read_header(stream))
-        self.fault: BaseException | None = None
-
-    def readable(self) -> bool:
-        return True
-
-    def _refuse(self, lines: bytes) -> NoReturn:
-        """``lines`` were read last, and one of them is malformed."""
-        start = self._stream.tell() - len(lines)
-        self._stream.seek(0)
-        numbered = (pair for pair in enumerate(self._stream, 1) if self._stream.tell() > start)
-        number, line = next(pair for pair in numbered if count_lines(pair[1], self._fields) is None)
-        wanted = ", ".join("an integer" if field is int else "a number such as 1.5" for field in self._fields)
-        text = line.strip()[:60].decode(errors="replace")
-        raise ValueError(f"line {number}, {text!r}, does not hold just what its header declares: {wanted}")
-
-    def _next_lines(self) -> bytes:
-        lines = self._stream.read(_CHUNK_BYTES) + self._stream.readline()
-        if (count := count_lines(lines, self._fields)) is None:
-            self._refuse(lines)
-        self._n_left -= count
-        if self._n_left < 0:
-            raise ValueError("it holds more entries than its header declares")
-        if self._n_left and not lines:
-            raise EOFError(f"it lacks {self._n_left:,} of the entries that its header declares")
-        lines = lines.replace(b"+", b"")  # SciPy refuses +1
-        return lines + b"\n" * (not lines.endswith(b"\n") and bool(lines))
-
-    def readinto(self, buffer: Any) -> int:
-        if not (count := self._pending.readinto(buffer)) and self.fault is None:
-            try:
-                self._pending = io.BytesIO(self._next_lines())
-            except BaseException as error:  # raised again once the parser's threads have ended
-                self.fault = error
-            count = self._pending.readinto(buffer)
-        return count
+def _read_header(stream: IO[bytes]) -> _Header:
+    (banner_number, banner), (number, line) = _header_lines(stream)
+    name, *words = [*banner.lower().split(), "", "", "", ""][:5]
+    for word, choices in zip([name, *words], [("%%matrixmarket",), *_BANNER], strict=True):
+        if word not in choices:
+            raise ValueError(f"line {banner_number} has {word[:60]!r} in place of {' or '.join(choices)}")
+    _, layout, field, symmetry = words
+    wanted = ("rows", "columns") if layout == "array" else ("rows", "columns", "entries")
+    sizes = line.split()
+    if len(sizes) != len(wanted) or not all(size.isdigit() and int(size) < 2**63 for size in sizes):
+        raise ValueError(f"line {number}, {line[:60]!r}, does not hold just the counts of its {', '.join(wanted)}")
+    n_rows, n_columns = int(sizes[0]), int(sizes[1])
+    if symmetry != "general" and n_rows != n_columns:
+        raise ValueError(f"it is declared {symmetry}, but is {n_rows} x {n_columns}")
+    if (layout, field) == ("array", "pattern"):
+        raise ValueError("it is declared both an array and a pattern, so it has no entries to read")
+    if (field, symmetry) == ("unsigned-integer", "skew-symmetric"):
+        raise ValueError("it is declared both unsigned and skew-symmetric")
+    if not n_rows * n_columns:
+        raise ValueError(f"it is empty, with {n_rows} rows and {n_columns} columns")
+    triangle = n_rows * (n_rows + (-1 if symmetry == "skew-symmetric" else 1)) // 2
+    n_lines = int(sizes[2]) if layout != "array" else n_rows * n_columns if symmetry == "general" else triangle
+    n_values, dtype = _FIELDS[field]
+    lines = Lines(n_lines, (n_rows, n_columns), 0 if layout == "array" else 2, n_values, np.dtype(dtype))
+    return _Header(lines, symmetry, stream.tell())
 
 
-def _load(
-    file: File, fields: tuple[type, ...], n_lines: int, transposed: bool, columns: np.ndarray | None, job: Job
-) -> Content:
-    import scipy.io
+def _dense(values: np.ndarray, shape: tuple[int, int], symmetry: str) -> np.ndarray:
+    """From the values of each column in turn: all of them, or those of the lower triangle."""
+    if symmetry == "general":
+        return values.reshape(shape[::-1]).T
+    is_skew = symmetry == "skew-symmetric"
+    if is_skew and values.dtype.kind == "i" and values.min(initial=0) == -(2**63):
+        raise ValueError(f"it is declared {symmetry}, but the negative of {-(2**63)} is not a 64-bit integer")
+    matrix = np.zeros(shape, values.dtype)
+    for column in range(len(matrix)):
+        first = column + is_skew
+        lower, values = values[: len(matrix) - first], values[len(matrix) - first :]
+        matrix[column, first:] = _MIRRORS[symmetry](lower)
+        matrix[first:, column] = lower
+    return matrix
 
-    with file.open_plain() as stream, parser_threads(job.threads_for(file.size / 20)):
-        screened = _Screened(stream, fields, n_lines)
-        try:
-            matrix: Any = scipy.io.mmread(io.BufferedReader(screened, _CHUNK_BYTES), spmatrix=False)
-        finally:
-            if screened.fault is not None:
-                raise screened.fault
-    matrix = matrix.T if transposed else matrix
-    return Content(np.ascontiguousarray(matrix) if isinstance(matrix, np.ndarray) else as_rows(matrix, "it"), columns)
+
+@kernel
+def _point_to_rows(rows: Any, columns: Any, indptr: Any) -> bool:
+    """Whether the entries are in the order of CSR, with no duplicates. Only then is ``indptr`` complete."""
+    row = column = -1
+    for entry in range(len(rows)):
+        if rows[entry] != row:
+            if rows[entry] < row:
+                return False
+            while row < rows[entry]:
+                row += 1
+                indptr[row] = entry
+        elif columns[entry] <= column:
+            return False
+        column = columns[entry]
+    for rest in range(row + 1, len(indptr)):
+        indptr[rest] = len(rows)
+    return True
+
+
+def _in_order(rows: np.ndarray, columns: np.ndarray, values: np.ndarray, shape: tuple[int, int]) -> SparseBlock | None:
+    indptr = np.empty(shape[0] + 1, index_dtype(max(*shape, len(rows))))
+    if not _point_to_rows(rows, columns, indptr):
+        return None
+    return SparseBlock.of(indptr, columns.astype(indptr.dtype, copy=False), values, shape[1])
+
+
+def _sparse(rows: np.ndarray, columns: np.ndarray, values: np.ndarray, shape: tuple[int, int], job: Job) -> Rows:
+    if block := _in_order(rows, columns, values, shape):
+        return block
+    # A pointer for each column must not outweigh the entries.
+    if shape[1] <= len(rows) and (block := _in_order(columns, rows, values, shape[::-1])):
+        return transposed_rows(block, job)
+    return as_rows(scipy.sparse.coo_array((values, (rows, columns)), shape), "it")
+
+
+def _load(file: File, header: _Header, transposed: bool, names: np.ndarray | None, job: Job) -> Content:
+    lines, symmetry, n_bytes = header
+    with file.open_plain() as stream:
+        stream.seek(n_bytes)
+        rows, columns, values = read_lines(file, stream, lines, job)
+    values = (values.view(np.complex128) if lines.n_values == 2 else values).ravel()
+    if not lines.n_indices:
+        matrix = _dense(values, lines.shape, symmetry)
+        return Content(np.ascontiguousarray(matrix.T if transposed else matrix), names)
+    values = values.astype(np.result_type(values, np.float64), copy=False) if lines.n_values else np.ones(len(rows))
+    if symmetry != "general":
+        off = rows != columns
+        rows, columns = np.concatenate([rows, columns[off]]), np.concatenate([columns, rows[off]])
+        values = np.concatenate([values, _MIRRORS[symmetry](values[off])])
+    if transposed:
+        return Content(_sparse(columns, rows, values, lines.shape[::-1], job), names)
+    return Content(_sparse(rows, columns, values, lines.shape, job), names)
 
 
 def open_market(file: File, transposed: bool = False, columns: np.ndarray | None = None) -> Source:
-    import scipy.io
-
     with file.reading(), file.open_plain() as stream:
-        n_rows, n_columns, n_entries, layout, field, symmetry = scipy.io.mminfo(io.BytesIO(_read_header(stream)))
-    shape = (n_columns, n_rows) if transposed else (n_rows, n_columns)
+        header = _read_header(stream)
+    lines = header.lines
+    shape = lines.shape[::-1] if transposed else lines.shape
     if columns is not None and len(columns) != shape[1]:
         raise file.error(f"it has {shape[1]} features, but the list beside it names {len(columns)}")
-    if symmetry != "general" and n_rows != n_columns:
-        raise file.error(f"it is declared {symmetry}, but is {n_rows} x {n_columns}")
-    if (layout, field) == ("array", "pattern"):
-        raise file.error("it is declared both an array and a pattern, so it has no entries to read")
-    if not n_rows * n_columns:
-        raise file.error(f"it is empty, with {n_rows} rows and {n_columns} columns")
-    fields: tuple[type, ...] = (int if field.endswith("integer") else float,) * {"pattern": 0, "complex": 2}.get(
-        field, 1
-    )
-    value_bytes = 8 * max(1, len(fields))
-    if layout == "array":
-        peak = 2 * n_rows * n_columns * value_bytes
-        triangle = n_rows * (n_rows + (-1 if symmetry == "skew-symmetric" else 1)) // 2
-        n_lines = n_rows * n_columns if symmetry == "general" else triangle
-    else:  # as coordinates and as rows, and for a symmetric file with its mirror image
-        index_bytes = 4 if max(*shape, 2 * n_entries) < 2**31 else 8
-        peak = n_entries * (3 * index_bytes + 3 * value_bytes) * (1 if symmetry == "general" else 3) + 16 * shape[0]
-        fields, n_lines = (int, int, *fields), n_entries
-    return Loaded(
-        file, partial(_load, file, fields, n_lines, transposed, columns), peak + min(file.size, 8_000_000), shape
-    )
+    value_bytes = 8 * max(1, lines.n_values)
+    if lines.n_indices:  # as coordinates and as rows, and for a symmetric file with its mirror image
+        entry_bytes = 3 * (index_dtype(max(*shape, 2 * lines.n_lines)).itemsize + value_bytes)
+        peak = lines.n_lines * entry_bytes * (1 if header.symmetry == "general" else 3) + 16 * shape[0]
+    else:
+        peak = 2 * shape[0] * shape[1] * value_bytes
+    return Loaded(file, partial(_load, file, header, transposed, columns), peak + min(file.size, 8_000_000), shape)
 
 
 def _member(folder: Path, *endings: str) -> File | None:

@@ -34,14 +34,8 @@ _SUFFIXES = {
 _SVMLIGHT_LINE = re.compile(rb"[^\s:]*([ \t]+(qid|-?\d+):[^\s:]+)+\s*")
 
 
-def _kind_of(file: File) -> str:
-    with open(file, "rb") as raw:
-        start = raw.read(8)
-    for signature, kind in _SIGNATURES.items():
-        if start.startswith(signature):
-            return kind
-    with file.open_plain() as stream:
-        text = stream.read(1 << 16).removeprefix(codecs.BOM_UTF8)
+def _kind_of_text(start: bytes) -> str:
+    text = start[: 1 << 16].removeprefix(codecs.BOM_UTF8)
     if not text.strip():
         raise ValueError("it is empty")
     if text.startswith(tuple(_SIGNATURES)):
@@ -50,7 +44,7 @@ def _kind_of(file: File) -> str:
         raise ValueError("it is UTF-16 text. Save it again as UTF-8")
     if b"\0" in text:
         raise ValueError("it is neither UTF-8 text nor a .npz, .npy, .h5ad or 10x file")
-    if text.lstrip().lower().startswith(b"%%matrixmarket"):
+    if text.lstrip()[:20].lower().startswith(b"%%matrixmarket"):
         return _MARKET
     # The start of the first line that has more than one word, without a pair that has been cut in two.
     lines = (line.partition(b"#")[0] for line in text.splitlines())
@@ -87,13 +81,15 @@ def open_matrix(
     if not path.is_file():
         raise file.error("it is a pipe or a device, which cannot be read twice. Write the data to a file first")
     with file.reading():
-        kind = _kind_of(file)
-        named = _SUFFIXES.get(Path(re.sub(r"\.(gz|bz2|xz)$", "", path.name.lower())).suffix, kind)
+        binary = next((kind for signature, kind in _SIGNATURES.items() if file.signature.startswith(signature)), None)
+        start = b"" if binary else next(file.chunks(), b"")
+        kind = binary or _kind_of_text(start)
+        named = _SUFFIXES.get(os.path.splitext(re.sub(r"\.(gz|bz2|xz)$", "", path.name.lower()))[1], kind)
         if (named, kind) == (_SVMLIGHT, _TABLE):  # its first rows may hold no entries
             kind = named
         if named != kind:
             raise ValueError(f"it is named as {named}, but begins like {kind}. Check it, and correct its extension")
-        if kind in (_MARKET, _SVMLIGHT) and re.search(rb"\r[^\r\n]", next(file.chunks())):
+        if kind in (_MARKET, _SVMLIGHT) and b"\r" in start and re.search(rb"\r[^\r\n]", start):
             raise ValueError("its lines end in a bare carriage return. Save it with Unix or Windows line endings")
         for option, given, kinds in (
             ("key", key is not None, (_NPZ, _HDF5)),

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dimfold._kernels.job import Job
+from dimfold._matrix.formats.cells import read_numbers
 from dimfold._matrix.formats.files import File, count_byte
-from dimfold._matrix.formats.number_lines import read_numbers
 from dimfold._matrix.sources.base import Source
 from dimfold._matrix.sources.loaded import Content, Loaded
 
@@ -214,8 +214,7 @@ def _read_body(file: File, dialect: _Dialect) -> tuple[np.ndarray, dict[int, _Te
     blocks, texts, width = [], dict[int, _Texts](), dialect.width
     with _text(file) as text:
         for cells, starts in _runs(text, dialect):
-            values, words = read_numbers(cells, dialect.decimal)
-            places = np.flatnonzero(np.isnan(values))
+            values, places, words = read_numbers(cells, dialect.decimal)
             meanings = {word: _value(word, dialect.decimal) for word in set(words)}
             values[places] = list(map(meanings.get, words))
             blocks.append(values.reshape(-1, width))
