@@ -204,6 +204,8 @@ def test_what_is_no_matrix_is_refused(tmp_path):
         dimfold.open_matrix(tmp_path / "absent.npz")
     with pytest.raises(ValueError, match=r"folder with no matrix\.mtx"):
         dimfold.open_matrix(tmp_path)
+    with pytest.raises(ValueError, match="is a folder, to which header= does not apply"):
+        dimfold.open_matrix(tmp_path, header=True)
     for array, message in ((np.ones(3), "2-D"), (np.array([["a"]]), "not numbers"), (np.array([[{}]]), "pickled")):
         np.save(tmp_path / "a.npy", array)
         with pytest.raises(ValueError, match=message):

@@ -11,12 +11,12 @@ import scipy.sparse
 
 from dimfold._kernels.jit import kernel
 from dimfold._kernels.job import Job
-from dimfold._matrix.blocks import SparseBlock
+from dimfold._matrix.blocks import SparseBlock, index_dtype
 from dimfold._matrix.formats.files import File
 from dimfold._matrix.formats.market_lines import Lines, read_lines
 from dimfold._matrix.sources.base import Source
 from dimfold._matrix.sources.loaded import Content, Loaded
-from dimfold._matrix.sources.rows import Rows, as_rows, index_dtype
+from dimfold._matrix.sources.rows import Rows, as_rows
 from dimfold._matrix.transposing import transposed_rows
 
 # How many values a line has, and their type.

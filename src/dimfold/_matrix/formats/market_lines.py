@@ -8,6 +8,7 @@ import numpy as np
 from dimfold._kernels.jit import kernel
 from dimfold._kernels.job import Job
 from dimfold._kernels.threads import run_parallel
+from dimfold._matrix.blocks import index_dtype
 from dimfold._matrix.formats.chunks import Chunk, line_chunks
 from dimfold._matrix.formats.files import File
 from dimfold._matrix.formats.numerals import (
@@ -22,7 +23,6 @@ from dimfold._matrix.formats.numerals import (
     settle,
     skip_blanks,
 )
-from dimfold._matrix.sources.rows import index_dtype
 
 _MOST_THREADS = 8  # they take turns to read the file, so more would only wait
 _COUNTED_AT_ONCE = 1 << 16  # bytes

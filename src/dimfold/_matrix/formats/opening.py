@@ -22,6 +22,7 @@ _NPZ, _NPY, _HDF5, _MARKET, _SVMLIGHT, _TABLE = (
     "an svmlight file",
     "a table of text",
 )
+_FOLDER = "a folder"
 _SIGNATURES = {b"PK\3\4": _NPZ, b"\x93NUMPY": _NPY, b"\x89HDF\r\n\x1a\n": _HDF5}
 _SUFFIXES = {
     ".npz": _NPZ,
@@ -75,7 +76,20 @@ def open_matrix(
     n_features = None if n_features is None else check_integer("n_features", n_features)
     zero_based, header = check_flag("zero_based", zero_based), None if header is None else check_flag("header", header)
     path = Path(path).expanduser()
+    options = (
+        ("key", key is not None, (_NPZ, _HDF5, _FOLDER)),
+        ("n_features", n_features is not None, (_SVMLIGHT,)),
+        ("zero_based", zero_based, (_SVMLIGHT,)),
+        ("header", header is not None, (_TABLE,)),
+    )
+
+    def check_options(kind: str, subject: object) -> None:
+        for option, given, kinds in options:
+            if given and kind not in kinds:
+                raise ValueError(f"{subject} is {kind}, to which {option}= does not apply")
+
     if path.is_dir():
+        check_options(_FOLDER, path)
         return open_10x_folder(path, key)
     file = File(path)
     if not path.is_file():
@@ -91,14 +105,7 @@ def open_matrix(
             raise ValueError(f"it is named as {named}, but begins like {kind}. Check it, and correct its extension")
         if kind in (_MARKET, _SVMLIGHT) and b"\r" in start and re.search(rb"\r[^\r\n]", start):
             raise ValueError("its lines end in a bare carriage return. Save it with Unix or Windows line endings")
-        for option, given, kinds in (
-            ("key", key is not None, (_NPZ, _HDF5)),
-            ("n_features", n_features is not None, (_SVMLIGHT,)),
-            ("zero_based", zero_based, (_SVMLIGHT,)),
-            ("header", header is not None, (_TABLE,)),
-        ):
-            if given and kind not in kinds:
-                raise ValueError(f"it is {kind}, to which {option}= does not apply")
+        check_options(kind, "it")
     if kind == _SVMLIGHT:
         return open_svmlight(file, n_features, zero_based)
     if kind == _TABLE:
