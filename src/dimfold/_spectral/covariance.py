@@ -9,6 +9,7 @@ import numpy as np
 from dimfold._arguments import check_flag
 from dimfold._kernels.jit import kernel
 from dimfold._kernels.job import Job
+from dimfold._kernels.threads import run_parallel
 from dimfold._matrix.blocks import Block, SparseBlock, slice_rows
 from dimfold._matrix.inputs import as_matrix
 from dimfold._matrix.prepared import with_weights
@@ -17,6 +18,9 @@ from dimfold._matrix.statistics import column_moments
 from dimfold._operators import products
 from dimfold._operators.matrix import entry_cost
 from dimfold._operators.standardised import LARGEST_CENTRE_IN_SQUARES, Standardisation, standard_deviations
+from dimfold._spectral import tall
+
+_SQUARE = 32
 
 
 @kernel
@@ -39,6 +43,25 @@ def _spread_rows(indptr: np.ndarray, indices: np.ndarray, data: np.ndarray, tile
             target[column] = 0
         for entry in range(np.uintp(indptr[row]), np.uintp(indptr[row + 1])):
             target[np.uintp(indices[entry])] += data[entry]
+
+
+@kernel
+def _symmetrise_strips(G: Any, left: Any, right: Any, weights: Any, first: int, step: int) -> None:
+    """In squares that stay in the cache, for every ``step``-th strip of the lower triangle and its mirror image."""
+    for top in range(first * _SQUARE, len(G), step * _SQUARE):
+        for start in range(0, top + 1, _SQUARE):
+            for i in range(np.uintp(top), np.uintp(min(top + _SQUARE, len(G)))):
+                for j in range(np.uintp(start), min(np.uintp(start + _SQUARE), i + np.uintp(1))):
+                    both = (G[i, j] - left[i] * right[j]) + (G[j, i] - left[j] * right[i])
+                    G[i, j] = G[j, i] = both / 2 * weights[i] * weights[j]
+
+
+def _symmetrise(job: Job, G: np.ndarray, outer: Any = None, weights: np.ndarray | None = None) -> np.ndarray:
+    """In place, the symmetric part of ``G - np.outer(*outer)``, with its rows and its columns weighted."""
+    vectors = (*(outer or np.zeros((2, len(G)))), np.ones(len(G)) if weights is None else weights)
+    n_threads = job.threads_for(G.size)
+    run_parallel(lambda thread: _symmetrise_strips(G, *map(np.array, vectors), thread, n_threads), n_threads)
+    return G
 
 
 def _tile_rows(n_columns: int) -> int:
@@ -104,9 +127,7 @@ def _outer_products(matrix: Matrix) -> np.ndarray:
 
 def outer_gram_matrix(transposed: Matrix, is_centred: bool) -> np.ndarray:
     """A A' for a real matrix A, from its transpose. With ``is_centred``, A first loses its column means."""
-    G = _outer_products(transposed)
-    G += G.T
-    G /= 2
+    G = _symmetrise(transposed.job, _outer_products(transposed))
     if is_centred:
         G -= G.mean(axis=0)
         G -= G.mean(axis=1, keepdims=True)
@@ -127,15 +148,8 @@ def gram_matrix(matrix: Matrix, standardisation: Standardisation) -> np.ndarray:
             None if center is None else center * weights,
         )
         weights = None
-    G = _outer_products(stored)
-    if center is not None:
-        G -= np.outer(n_rows * (2 * mean - center), center)
-    if weights is not None:
-        G *= weights
-        G *= weights[:, None]
-    G += G.T
-    G /= 2
-    return G
+    outer = None if center is None else (n_rows * (2 * mean - center), center)
+    return _symmetrise(matrix.job, _outer_products(stored), outer, weights)
 
 
 def _add_rotated_block(V: np.ndarray, bias: np.ndarray, total: np.ndarray, block: Block, first_row: int) -> None:
@@ -179,9 +193,15 @@ def covariance(
         deviations = standard_deviations(moments, n_rows)
         standardisation = Standardisation.of(moments, n_rows, moments.mean, deviations, LARGEST_CENTRE_IN_SQUARES)
         G = gram_matrix(matrix, standardisation)
-        G /= n_rows - 1
-        np.clip(G, -1, 1, out=G)
-        np.fill_diagonal(G, moments.spread > 0)
-        if not correlation:
-            np.multiply(G, np.outer(deviations, deviations), out=G, where=G != 0)  # 0 times an overflow stays 0
+        np.fill_diagonal(G, (n_rows - 1) * (moments.spread > 0))
+
+        def finish(rows: slice) -> None:
+            strip = G[rows]
+            strip /= n_rows - 1
+            strip.clip(-1, 1, out=strip)
+            if not correlation:  # 0 times an overflow stays 0
+                with np.errstate(over="ignore"):
+                    np.multiply(strip, deviations[rows, None] * deviations, out=strip, where=strip != 0)
+
+        tall.over_runs(job, G.shape, finish)
         return G.astype(matrix.dtype, copy=False)
