@@ -6,6 +6,8 @@ from collections.abc import Callable
 import numpy as np
 from llvmlite import binding
 
+from benchmarks.case import Measurement, Script
+from benchmarks.measure import run_script
 from dimfold._kernels import simd
 from dimfold._kernels.aligned import aligned_zeros
 from dimfold._kernels.jit import kernel
@@ -78,12 +80,19 @@ def giga_rates(n_threads: int) -> dict[str, float]:
     return {name: amount / best_seconds(task, n_threads) / 1e9 for name, (amount, task) in amounts_and_tasks.items()}
 
 
+def smallest_compilation() -> Measurement:
+    """Of a new process that compiles one line."""
+    return run_script(Script("numba.njit(lambda x: x + 1)(1)", "import numba, scipy.sparse"), None)
+
+
 def main() -> None:
     n_threads = default_thread_count()
     alone, together = giga_rates(1), giga_rates(n_threads)
     print(f"| Limit ({binding.get_host_cpu_name()}) | 1 thread | {n_threads} threads |\n|---|---|---|")
     for name in alone:
         print(f"| {name} | {alone[name]:.3g} | {together[name]:.3g} |")
+    seconds, megabytes, *_ = smallest_compilation()
+    print(f"| Compile one line in a new process | {seconds:.2f} s, {megabytes:.0f} MB | |")
 
 
 if __name__ == "__main__":

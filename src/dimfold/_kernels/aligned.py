@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 CACHE_LINE = 64
-CACHE_BYTES = 600_000
+CACHE_BYTES = 1_000_000
 """Arrays beyond this size do not stay in a core's own cache."""
 
 
