@@ -154,6 +154,7 @@ def test_a_named_cpu_carries_the_cache_to_another_machine(tmp_path):
         dimfold.RandomProjection(4, random_state=0),
         dimfold.RandomProjection(64, kind="gaussian", random_state=0),
         dimfold.RandomProjection(64, kind="signs", random_state=0),
+        dimfold.PCA(5),
         dimfold.PCA(5, scale=True, whiten=True),
         dimfold.IncompletePCA(2, tol=0.1),
     ],
@@ -181,7 +182,8 @@ def test_after_warmup_a_model_needs_no_other_kernel(model, B, tmp_path):
 
 def test_after_warmup_the_usual_fits_need_no_other_kernel():
     result = run("""
-    del dimfold._warmup._INPUT_TYPES[1:]  # float64 with 32-bit indices; each other pair would take as long again
+    from dimfold._warmup import _INPUT_TYPES
+    del _INPUT_TYPES[1:]  # float64 with 32-bit indices; each other pair would take as long again
     dimfold.warmup()
     ready = loaded_kernels()
     for X in (matrix(5_000, 100), matrix(3_000, 1_000), matrix(800, 20_000), matrix(900, 700).toarray()):

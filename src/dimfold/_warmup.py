@@ -55,8 +55,8 @@ def _rehearse_transform(model: Any, dtype: Any, index_dtype: Any) -> None:
             small.fit_transform(_with_indices(np.ones((2048, 16), dtype), index_dtype))
         model, n_features = copy.copy(model), min(n_features, _WIDEST_DENSE)
         model.__dict__.update(model._saved_state(), n_features_in_=n_features)
-    by_columns = np.ones((3, n_features), dtype, order="F")
-    for rows in (np.ones((1, n_features), dtype), by_columns, by_columns[:2]):  # each layout is a type of its own
+    by_rows, by_columns = np.ones((2, n_features), dtype), np.ones((3, n_features), dtype, order="F")
+    for rows in (by_rows[:1], by_rows, by_columns, by_columns[:2]):  # each layout is a type of its own
         model.transform(rows)
     model.transform(_with_indices(np.eye(2, n_features, dtype=dtype), index_dtype, scipy.sparse.csc_array))
 
