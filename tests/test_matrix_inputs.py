@@ -1,5 +1,7 @@
 """Every way of holding a matrix in memory gives one answer, and every broken one a clear error."""
 
+import tracemalloc
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -10,6 +12,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 from spectral_checks import SOLVERS, assert_pca_matches
 
 import dimfold
+from dimfold._kernels.job import Job
+from dimfold._matrix.gathering import gathered
+from dimfold._matrix.inputs import as_matrix
 
 csr = scipy.sparse.csr_array
 ENTRY_POINTS = {
@@ -174,3 +179,16 @@ def test_covariance_and_correlation_equal_numpys(seed, n_rows, n_columns, densit
     for X in (A, csr(A)):
         assert_allclose(dimfold.covariance(X, n_threads=2) / units, expected / units, atol=atol)
         assert_allclose(dimfold.covariance(X, correlation=True), expected / units, atol=atol)
+
+
+def test_gathering_a_few_rows_copies_no_block():
+    X = scipy.sparse.random_array((3000, 1000), density=0.8, format="csr", rng=0)
+    wanted = np.arange(0, 3000, 300)
+    with Job(n_threads=4) as job:
+        matrix = as_matrix(X, job)
+        tracemalloc.start()
+        rows = gathered(matrix, wanted)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    np.testing.assert_array_equal(rows.tocsr().toarray(), X[wanted].toarray())
+    assert peak < X.data.nbytes / 10

@@ -46,13 +46,21 @@ class SparseBlock(NamedTuple):
         return SparseBlock.of(self.indptr - self.indptr[0], self.indices[entries], self.data[entries], self.shape[1])
 
     def tocsr(self) -> Any:
-        """A ``csr_array`` that may share the read-only arrays."""
-        indptr, indices, data, shape = self.trimmed()
-        return scipy.sparse.csr_array((data, indices, indptr), shape=shape)
+        """A ``csr_array`` that shares the read-only arrays."""
+        indptr, indices, data, (_, n_columns) = self.trimmed()
+        return csr_view(indptr, indices, data, n_columns, np.result_type(indptr, indices, index_dtype(max(self.shape))))
 
 
 # A dense block is a 2-D array with any strides.
 Block: TypeAlias = SparseBlock | np.ndarray
+
+
+def csr_view(indptr: np.ndarray, indices: np.ndarray, data: np.ndarray, n_columns: int, index_type: np.dtype) -> Any:
+    """The arrays are assigned, because the constructor would copy a small view of a large array."""
+    rows = scipy.sparse.csr_array((len(indptr) - 1, n_columns), dtype=data.dtype)
+    rows.indptr, rows.indices = indptr.astype(index_type, copy=False), indices.astype(index_type, copy=False)
+    rows.data = data
+    return rows
 
 
 def result_dtype(dtype: np.dtype) -> np.dtype:

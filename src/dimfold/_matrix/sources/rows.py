@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import scipy.sparse
 
-from dimfold._matrix.blocks import index_dtype, result_dtype
+from dimfold._matrix.blocks import csr_view, index_dtype, result_dtype
 from dimfold._matrix.checks import check_range, dense_numbers, sparse_rows, unwrap_sparse_frame
 
 Rows: TypeAlias = Any
@@ -64,12 +64,7 @@ def check_indices(indices: np.ndarray, limit: int) -> None:
 
 def csr_rows(indptr: np.ndarray, indices: np.ndarray, data: np.ndarray, n_columns: int) -> Rows:
     """Wrap arrays that are known to be sound. ``indptr`` may start anywhere; the others hold these rows only."""
-    dtype = index_dtype(max(n_columns, len(data)))
-    rows = scipy.sparse.csr_array((len(indptr) - 1, n_columns), dtype=data.dtype)
-    # Assigned, because the constructor would copy a small view of a large array.
-    rows.indptr, rows.indices = (indptr - indptr[0]).astype(dtype, copy=False), indices.astype(dtype, copy=False)
-    rows.data = data
-    return rows
+    return csr_view(indptr - indptr[0], indices, data, n_columns, index_dtype(max(n_columns, len(data))))
 
 
 def row_range(rows: Rows, first: int, end: int) -> Rows:
