@@ -129,6 +129,23 @@ def test_panels_multiply_like_scipy(shape, width, dtype, is_weighted, n_threads)
     np.testing.assert_allclose(result, expected, atol=1e-5 * abs(expected).max())
 
 
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+@pytest.mark.parametrize("width", [1, 4, 7, 16])
+@pytest.mark.parametrize("part", [np.s_[:, :], np.s_[3:-5, 2:], np.s_[:, ::2], np.s_[::2], np.s_[:, ::-1]], ids=str)
+def test_parts_of_a_fortran_array_multiply_like_numpy(part, width, dtype):
+    rng = np.random.default_rng(0)
+    whole = np.full((2011, 301), np.nan, dtype, order="F")  # nothing between the columns may be read
+    (A := whole[part])[:] = rng.standard_normal(A.shape)
+    V, U, bias = (rng.standard_normal((*shape, width), dtype) for shape in ([A.shape[1]], [len(A)], []))
+    with Job(3) as job:
+        operator = MatrixOperator(as_matrix(A, job), single=True)
+        results = operator.apply(V), operator.adjoint(U), *operator.gram_with_bias(V, bias)
+    exact = A.astype(np.float64)
+    scores = exact @ V + bias
+    for result, expected in zip(results, (exact @ V, exact.T @ U, exact.T @ scores, scores.sum(axis=0)), strict=True):
+        np.testing.assert_allclose(result, expected, atol=30 * np.finfo(dtype).eps * (len(A) + abs(expected).max()))
+
+
 def test_single_precision_sums_over_many_dense_rows_keep_their_digits():
     A, V = np.random.default_rng(0).random((400_000, 6), np.float32), np.ones((6, 4), np.float32)
     with Job(1) as job:

@@ -167,7 +167,7 @@ class Precomputed(Input):
 
     def principal_components(self, goal: Goal) -> tuple[np.ndarray, bool]:
         problem = Hermitian(self._operator, goal, float(self.diagonal.max()))
-        pairs, finished, _ = solve(problem)
+        pairs, finished, *_ = solve(problem)
         return pairs.vectors[0].T, finished and problem.accepts(pairs)
 
     @contextlib.contextmanager

@@ -24,6 +24,8 @@ class Operator(abc.ABC):
     dtype: np.dtype
     has_sums: bool = True
     """One of ``apply`` and ``adjoint`` may keep a copy of its result for each thread."""
+    gains_by_single: bool = True
+    """Its products with blocks in single precision may be faster."""
 
     @abc.abstractmethod
     def apply(self, V: np.ndarray) -> np.ndarray:
@@ -65,7 +67,7 @@ class Wrapper(Operator):
 
     def __init__(self, inner: Operator) -> None:
         self.inner, self.job, self.shape, self.dtype = inner, inner.job, inner.shape, inner.dtype
-        self.has_sums = inner.has_sums
+        self.has_sums, self.gains_by_single = inner.has_sums, inner.gains_by_single
 
     def cost(self, width: int) -> float:
         return self.inner.cost(width)

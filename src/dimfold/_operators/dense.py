@@ -7,6 +7,7 @@ wait in a small tile, so for ``X' (X V)`` the rows are still in the cache when t
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from dimfold._kernels import quads, simd
 from dimfold._kernels.aligned import aligned_zeros
@@ -18,13 +19,17 @@ _ROWS = 8
 _TILE = _ROWS * WIDEST
 # Columns at a time. They stay in the first-level cache for all runs, and short sums lose few digits.
 _STRETCH = 128
+# BLAS is as fast on a Fortran array with a shorter side.
+_SHORTEST_BY_COLUMNS = 40
 
 
 @kernel(inline=True)
 def _four_rows(rows: Any, first: int) -> Any:
     """Past the end, the last one is repeated."""
-    last = len(rows) - 1
-    return rows[min(first, last)], rows[min(first + 1, last)], rows[min(first + 2, last)], rows[min(first + 3, last)]
+    entries, n_rows, step = rows
+    at, last = first * step, (n_rows - 1) * step
+    a, b, c, d = min(at, last), min(at + step, last), min(at + 2 * step, last), min(at + 3 * step, last)
+    return entries[np.uintp(a) :], entries[np.uintp(b) :], entries[np.uintp(c) :], entries[np.uintp(d) :]
 
 
 @kernel(inline=True)
@@ -38,7 +43,7 @@ def _add_scores(rows: Any, top: int, columns: Any, V: Any, run: int, tile: Any, 
     zero = simd.zeros(V, like)
     above = below = (zero, zero, zero, zero)
     for column in range(np.uintp(columns[0]), np.uintp(columns[1])):
-        simd.prefetch(rows, ahead + _ROWS * np.intp(column))
+        simd.prefetch(rows[0], ahead + _ROWS * np.intp(column))
         factors = simd.load_first(V, np.intp(column) * width + run, width - run, like)
         above = quads.multiply_add(_entries(upper, column), factors, above)
         below = quads.multiply_add(_entries(lower, column), factors, below)
@@ -54,7 +59,7 @@ def _add_rows(rows: Any, top: int, columns: Any, tile: Any, run: int, W: Any, ah
     above = quads.load(tile, run, WIDEST, 3 * WIDEST, like)
     below = quads.load(tile, run + 4 * WIDEST, WIDEST, 3 * WIDEST, like)
     for column in range(np.uintp(columns[0]), np.uintp(columns[1])):
-        simd.prefetch(rows, ahead + _ROWS * np.intp(column))
+        simd.prefetch(rows[0], ahead + _ROWS * np.intp(column))
         a, b, at = _entries(upper, column), _entries(lower, column), np.intp(column) * W.shape[1] + run
         total, other = above[0] * a[0], below[0] * b[0]
         for row in range(1, 4):
@@ -66,12 +71,13 @@ def _add_rows(rows: Any, top: int, columns: Any, tile: Any, run: int, W: Any, ah
 def _products(rows: Any, V: Any, offsets: Any, scores: Any, W: Any, sums: Any, like: Any) -> None:
     """``T = rows @ V + offsets``, where ``offsets`` has one row or all. Each other array may be empty.
 
-    T is written to ``scores``, ``rows' T`` is added to ``W``, and the column sums of T to ``sums``.
+    T is written to ``scores``, ``rows' T`` is added to ``W``, and the column sums of T to ``sums``. ``rows`` is their
+    memory, their number, and the step from one to the next.
     """
-    (n_rows, n), width = rows.shape, offsets.shape[1]
-    tile = stack_array(_TILE, rows.dtype)
+    (_, n_rows, step), n, width = rows, max(len(V), len(W)), offsets.shape[1]
+    tile = stack_array(_TILE, offsets.dtype)
     for top in range(0, n_rows, _ROWS):
-        n_real, ahead = min(_ROWS, n_rows - top), (top + _ROWS) * n
+        n_real, ahead = min(_ROWS, n_rows - top), (top + _ROWS) * step
         for row in range(_ROWS):
             for run in range(0, width, len(like)):
                 at = min(top + row, len(offsets) - 1) * width + run
@@ -94,12 +100,17 @@ def _products(rows: Any, V: Any, offsets: Any, scores: Any, W: Any, sums: Any, l
                 _add_rows(rows, top, (first, min(first + _STRETCH, n)), tile, run, W, ahead, like)
 
 
-def takes(vectors: np.ndarray) -> bool:
-    return vectors.dtype.kind == "f" and vectors.shape[1] <= WIDEST
+def is_by_rows(rows: np.ndarray) -> bool:
+    """If not, each product is the other one of the transpose, and ``X' (X V)`` takes two."""
+    return rows.flags.c_contiguous
 
 
 def suits(rows: np.ndarray, vectors: np.ndarray) -> bool:
-    return takes(vectors) and rows.itemsize <= vectors.itemsize and rows.flags.c_contiguous and len(rows) > 1
+    """Few real vectors, and rows in C order or a range of those of a Fortran array."""
+    if vectors.dtype.kind != "f" or vectors.shape[1] > WIDEST or rows.itemsize > vectors.itemsize or len(rows) < 2:
+        return False
+    is_by_columns = rows.strides[0] == rows.itemsize < rows.strides[1] and rows.flags.aligned
+    return is_by_rows(rows) or (is_by_columns and min(rows.shape) >= _SHORTEST_BY_COLUMNS)
 
 
 def _lanes(vectors: np.ndarray) -> tuple[int, ...]:
@@ -111,19 +122,33 @@ def _run(rows: np.ndarray, V: Any, offsets: np.ndarray, scores: Any = None, W: A
     dtype, width, like = offsets.dtype, offsets.shape[1], _lanes(offsets)
     nothing, sums = np.empty((0, width), dtype), np.zeros(0 if W is None else width + -width % len(like))
     part = nothing if W is None else aligned_zeros((len(W), len(sums)), dtype)
-    rows, V, offsets = map(read_only, (rows.astype(dtype, copy=False), nothing if V is None else V, offsets))
-    _products(rows, V, offsets, nothing if scores is None else scores, part, sums, like)
+    rows = rows.astype(dtype, copy=False)
+    if rows.flags.c_contiguous:
+        entries, step = rows.reshape(-1), rows.shape[1]
+    else:
+        step = rows.strides[0] // rows.itemsize
+        entries = as_strided(rows, ((len(rows) - 1) * step + rows.shape[1],), (rows.itemsize,))
+    entries, V, offsets = map(read_only, (entries, nothing if V is None else V, offsets))
+    _products((entries, len(rows), step), V, offsets, nothing if scores is None else scores, part, sums, like)
     if W is not None:
         W += part[:, :width]
     return sums[:width]
 
 
 def multiply(V: np.ndarray, bias: np.ndarray, out: np.ndarray, rows: np.ndarray) -> None:
-    _run(rows, V, bias.astype(V.dtype)[None], scores=out)
+    if is_by_rows(rows):
+        _run(rows, V, bias.astype(V.dtype)[None], scores=out)
+    else:
+        out[:] = bias
+        _run(rows.T, None, V, W=out)
 
 
 def add_adjoint(W: np.ndarray, rows: np.ndarray, U: np.ndarray) -> None:
-    _run(rows, None, U, W=W)
+    if is_by_rows(rows):
+        _run(rows, None, U, W=W)
+    else:
+        _run(rows.T, U, np.zeros_like(U[:1]), scores=(part := np.empty(W.shape, U.dtype)))
+        W += part
 
 
 def add_gram(V: np.ndarray, bias: np.ndarray, W: np.ndarray, rows: np.ndarray) -> None:

@@ -52,7 +52,7 @@ def _dense_entries(matrix: Matrix, vectors: np.ndarray, is_weighted: bool = Fals
     """Products with few vectors are so quick that threads would queue for the GIL between blocks of the usual size."""
     if matrix.is_sparse or vectors.shape[1] > dense.WIDEST:
         return None
-    if is_dense_in_place(matrix) and matrix.dtype == vectors.dtype and dense.takes(vectors) and not is_weighted:
+    if is_dense_in_place(matrix) and matrix.dtype == vectors.dtype and vectors.dtype.kind == "f" and not is_weighted:
         return int(_WORK_PER_SHARED_BLOCK / entry_cost(matrix, vectors.shape[1]))
     return int(max(12 * matrix.shape[1], matrix.job.room(8_000_000) // (8 * matrix.job.n_threads)))
 
@@ -98,6 +98,7 @@ class MatrixOperator(Operator):
         self.result_dtype = matrix.dtype
         self.dtype = np.promote_types(matrix.dtype, dtype)
         self._single_dtype = single_dtype(self.dtype) if single else self.dtype
+        self.gains_by_single = single
         self._small_block = matrix.small_block(entry_cost(matrix, 4))
 
     def cost(self, width: int) -> float:

@@ -298,7 +298,7 @@ def add_gram(V: np.ndarray, bias: np.ndarray, W: np.ndarray, block: Block, first
     if isinstance(block, SparseBlock):
         V = read_only(as_reals(V))
         _csr_add_gram(*block[:3], V, as_reals(bias), as_reals(W), _lanes_for(V.shape[1]), _is_far(V))
-    elif dense.suits(block, V):
+    elif dense.suits(block, V) and dense.is_by_rows(block):
         dense.add_gram(V, bias, W, block)
     else:
         block = block.astype(V.dtype, copy=False)

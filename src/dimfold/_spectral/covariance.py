@@ -58,9 +58,9 @@ def _symmetrise_strips(G: Any, left: Any, right: Any, weights: Any, first: int, 
 
 def _symmetrise(job: Job, G: np.ndarray, outer: Any = None, weights: np.ndarray | None = None) -> np.ndarray:
     """In place, the symmetric part of ``G - np.outer(*outer)``, with its rows and its columns weighted."""
-    vectors = (*(outer or np.zeros((2, len(G)))), np.ones(len(G)) if weights is None else weights)
+    vectors = np.array([*(outer or np.zeros((2, len(G)))), np.ones(len(G)) if weights is None else weights])
     n_threads = job.threads_for(G.size)
-    run_parallel(lambda thread: _symmetrise_strips(G, *map(np.array, vectors), thread, n_threads), n_threads)
+    run_parallel(lambda thread: _symmetrise_strips(G, *vectors, thread, n_threads), n_threads)
     return G
 
 

@@ -48,8 +48,6 @@ class Goal:
     """A unit vector that the first block should lean towards."""
     n_restarts: int = 0
     n_products: int = 0
-    gave_up: bool = False
-    """The last run stopped for its cost, in favour of another method."""
 
     def merit(self, values: Any) -> Any:
         """Higher for the values that are wanted more."""
@@ -68,6 +66,8 @@ class Goal:
 class Outcome(NamedTuple):
     vectors: tuple[np.ndarray, ...]
     converged: bool
+    gave_up: bool = False
+    """It stopped for its cost, in favour of another method."""
 
 
 Aim: TypeAlias = Callable[[list[float]], Tolerance]
@@ -179,9 +179,8 @@ def iterate(
             spent += look_cost(factorisation.size, plan.dtype)
             if is_exact or look.shortfall <= 1:
                 break
-            goal.gave_up = gives_up(spent)
-            if goal.gave_up or (factorisation.is_full and goal.n_restarts >= goal.max_restarts):
-                return Outcome(factorisation.vectors(look.locked, look.wanted), converged=False)
+            if (gave_up := gives_up(spent)) or (factorisation.is_full and goal.n_restarts >= goal.max_restarts):
+                return Outcome(factorisation.vectors(look.locked, look.wanted), converged=False, gave_up=gave_up)
             farthest = min(farthest, float(look.ritz.values[-1]), key=goal.merit)
             if not is_biased and (
                 polynomial := _helpful_polynomial(factorisation, goal, plan, look.ritz, n_steps, farthest)

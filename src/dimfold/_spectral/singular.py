@@ -114,9 +114,10 @@ def _by_bidiagonalisation(gram: Gram, method: str, right: np.ndarray, is_complet
 
     whole_cost = (0.2 * n_rows + 0.5 * n) * n**2 + gram.dense_cost()
     if not (singular.is_slow and whole_cost < 50 * singular.plan().cost and whole_fits()):
-        pairs, finished, _ = solve_iteratively(singular, pairs, lambda spent: spent > whole_cost and whole_fits())
-        if finished or not goal.gave_up:
-            return Solution(pairs, finished and singular.accepts(pairs))
+        solution = solve_iteratively(singular, pairs, lambda spent: spent > whole_cost and whole_fits())
+        if not solution.gave_up:
+            return Solution(solution.pairs, solution.finished and singular.accepts(solution.pairs))
+        del solution
     with job.holding(singular.verify_memory(n), purpose):
         pairs = singular.verify((np.eye(n, dtype=gram.operator.dtype),)).take(np.arange(goal.k))
     return Solution(pairs, singular.accepts(pairs))
@@ -195,7 +196,7 @@ def find_triplets(
         goal.job.hold(max(operator.shape) * goal.k * operator.dtype.itemsize, "The long vectors in double precision")
     enough = goal.enough
     solution = _tall_triplets(gram, method, start) if enough is None else _enough_triplets(gram, method, enough)
-    pairs, converged, is_dense = solution
+    pairs, converged, is_dense, _ = solution
 
     order = goal.order(pairs.values)
     if not np.array_equal(order, np.arange(len(pairs.values))):

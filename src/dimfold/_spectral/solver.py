@@ -31,6 +31,7 @@ class Solution(NamedTuple):
     finished: bool
     """The search ran to its end. The problem may still not accept the residuals."""
     is_dense: bool = False
+    gave_up: bool = False
 
 
 class _NeedsDouble(Exception):
@@ -71,7 +72,7 @@ def _run(
         outcome = iterate(factorisation, goal, plan, partial(_aim, problem, plan, margin), hints, gives_up, held)
         del factorisation
     with job.holding(sum(vectors.nbytes for vectors in outcome.vectors), purpose):
-        return Solution(problem.verify(outcome.vectors), outcome.converged)
+        return Solution(problem.verify(outcome.vectors), outcome.converged, gave_up=outcome.gave_up)
 
 
 def _polished(problem: Hermitian, pairs: Pairs, width: int) -> Pairs:
@@ -96,13 +97,23 @@ def _polished(problem: Hermitian, pairs: Pairs, width: int) -> Pairs:
     return pairs
 
 
+def _fits(problem: Problem, plan: Plan) -> bool:
+    return problem.goal.job.fits(plan.n_bytes + problem.work.product_memory(plan.widest))
+
+
+def _gains_by_single(problem: Problem, plan: Plan) -> bool:
+    """The attempt may be wasted, so it must save time on most of a step, or memory that is short."""
+    is_faster = problem.operator.gains_by_single or plan.product_cost < 0.6 * plan.step_cost
+    return plan.cost > _LEAST_COST_FOR_SINGLE and (is_faster or not _fits(problem, plan))
+
+
 def solve_iteratively(
     problem: Problem, guess: Pairs | None = None, gives_up: Callable[[float], bool] = lambda spent: False
 ) -> Solution:
     """Iterate, verify, and iterate again on the pairs that fail, until it ``gives_up`` at the cost of an attempt."""
     plan = problem.plan()
     attempts = [(plan, margin) for margin in _MARGINS]
-    if guess is None and problem.suits_single_precision() and plan.cost > _LEAST_COST_FOR_SINGLE:
+    if guess is None and problem.suits_single_precision() and _gains_by_single(problem, plan):
         attempts.insert(0, (problem.plan(single_dtype(plan.dtype)), _SINGLE_PRECISION_MARGIN))
     for plan, margin in attempts:
         try:
@@ -156,7 +167,7 @@ def solve_formed(problem: Hermitian, matrix: np.ndarray) -> Pairs:
         formed, eigh, eigh_fits = _Formed(matrix, problem), _eigh_cost(problem), job.fits(_eigh_memory(problem))
         with job.holding(matrix.nbytes, purpose):
             if formed.plan().cost < eigh / 2 or not eigh_fits:
-                pairs, finished, _ = solve_iteratively(formed, None, lambda spent: eigh_fits and spent > eigh)
+                pairs, finished, *_ = solve_iteratively(formed, None, lambda spent: eigh_fits and spent > eigh)
                 if finished and formed.accepts(pairs):
                     return pairs
     job.require(_eigh_memory(problem), purpose)
@@ -196,16 +207,14 @@ def solve(problem: Hermitian, method: str = "auto", guess: Pairs | None = None) 
     How long Lanczos takes depends on the spectrum, which is unknown. So it runs only until it has cost as much as the
     dense route would, and at worst both are paid for.
     """
-    goal, job = problem.goal, problem.goal.job
-    job.use_blas()
+    problem.goal.job.use_blas()
     if method == "auto" and problem.dense_cost() + _eigh_cost(problem) < LEAST_COST and _dense_fits(problem):
         method = "dense"  # without planning, which would take as long
     dense_cost = _dense_route_cost(problem) if method == "auto" else math.inf
     if method == "auto":
         plan = problem.plan()
-        fits = job.fits(plan.n_bytes + problem.work.product_memory(plan.widest))
         is_cheaper = dense_cost < plan.cost * (8 if problem.is_slow else 1)
-        if (is_cheaper or not fits) and _dense_fits(problem):
+        if (is_cheaper or not _fits(problem, plan)) and _dense_fits(problem):
             method = "dense"
     if method == "dense":
         solution = _solve_densely(problem)
@@ -217,6 +226,4 @@ def solve(problem: Hermitian, method: str = "auto", guess: Pairs | None = None) 
         return spent > 1.5 * dense_cost and spent > 1.5 * _dense_route_cost(problem, spent) and _dense_fits(problem)
 
     solution = solve_iteratively(problem, guess, gives_up)
-    if not solution.finished and goal.gave_up:
-        return solve(problem, "dense")
-    return solution
+    return solve(problem, "dense") if solution.gave_up else solution
