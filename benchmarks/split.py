@@ -5,7 +5,8 @@ import pkgutil
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 from unittest import mock
 
@@ -28,6 +29,15 @@ PARTS = {
 }
 
 
+@contextlib.contextmanager
+def wrapped(wrappers: Mapping[str, Callable[[Any], Any]]) -> Iterator[None]:
+    """Replace each function, named from within dimfold, by ``wrapper(function)``."""
+    with contextlib.ExitStack() as patches:
+        for name, wrapper in wrappers.items():
+            patches.enter_context(mock.patch(f"dimfold.{name}", wrapper(pkgutil.resolve_name(f"dimfold.{name}"))))
+        yield
+
+
 def split(X: Any, k: int) -> Counter[str]:
     seconds: Counter[str] = Counter()
     running: list[str] = []
@@ -44,10 +54,7 @@ def split(X: Any, k: int) -> Counter[str]:
 
         return call
 
-    with contextlib.ExitStack() as patches:
-        for part, names in PARTS.items():
-            for name in (f"dimfold.{name}" for name in names):
-                patches.enter_context(mock.patch(name, timed(part, pkgutil.resolve_name(name))))
+    with wrapped({name: partial(timed, part) for part, names in PARTS.items() for name in names}):
         start = time.perf_counter()
         dimfold.PCA(k).fit_transform(X)
         total = time.perf_counter() - start
