@@ -135,7 +135,8 @@ def test_panels_multiply_like_scipy(shape, width, dtype, is_weighted, n_threads)
 def test_parts_of_a_fortran_array_multiply_like_numpy(part, width, dtype):
     rng = np.random.default_rng(0)
     whole = np.full((2011, 301), np.nan, dtype, order="F")  # nothing between the columns may be read
-    (A := whole[part])[:] = rng.standard_normal(A.shape)
+    A = whole[part]
+    A[:] = rng.standard_normal(A.shape)
     V, U, bias = (rng.standard_normal((*shape, width), dtype) for shape in ([A.shape[1]], [len(A)], []))
     with Job(3) as job:
         operator = MatrixOperator(as_matrix(A, job), single=True)
