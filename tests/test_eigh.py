@@ -1,3 +1,4 @@
+import math
 from unittest import mock
 
 import numpy as np
@@ -7,8 +8,15 @@ from scipy.sparse.linalg import LinearOperator
 from spectral_checks import ROUTES, assert_eigenpairs, laplacian
 
 import dimfold
+from dimfold._kernels.job import Job
+from dimfold._matrix.inputs import as_matrix
+from dimfold._operators.matrix import MatrixOperator
 from dimfold._operators.quartets import Quartets
+from dimfold._spectral.basis import Basis
+from dimfold._spectral.functions import make_goal
+from dimfold._spectral.problems import Hermitian
 from dimfold._spectral.restarts import Outcome, iterate
+from dimfold._spectral.solver import solve
 
 routes = pytest.mark.parametrize("route", ROUTES.values(), ids=ROUTES)
 ends = pytest.mark.parametrize("which", ["largest", "smallest", "magnitude"])
@@ -116,3 +124,14 @@ def test_short_rows_are_copied_only_if_there_is_room():
     expected = np.linalg.eigvalsh(A[:400, :400].toarray())[::-1]  # the leading vectors have died out by then
     for result in (tight, roomy):
         assert_eigenpairs(A, result, spectrum=expected)
+
+
+def test_a_basis_that_grew_no_longer_counts_once_the_run_is_over():
+    with Job(max_memory="100MB") as job, mock.patch("dimfold._spectral.restarts._RESTARTS_PER_GROWTH", 1):
+        goal = make_goal(job, 3, "largest", 1e-8, 3, 0, 3000)
+        problem = Hermitian(MatrixOperator(as_matrix(laplacian(3000, ring=False).tocsr(), job)), goal)
+        room = job.room(math.inf)
+        with mock.patch.object(Basis, "grow", autospec=True, side_effect=Basis.grow) as grow:
+            solve(problem, "lanczos")
+        assert grow.called
+        assert job.room(math.inf) == room

@@ -6,6 +6,11 @@ from scipy.sparse.linalg import LinearOperator, aslinearoperator
 from spectral_checks import ROUTES, assert_triplets, dense, laplacian, with_spectrum
 
 import dimfold
+from dimfold._kernels.job import Job
+from dimfold._matrix.inputs import as_matrix
+from dimfold._operators.matrix import MatrixOperator
+from dimfold._spectral.functions import make_goal
+from dimfold._spectral.problems import Gram
 
 routes = pytest.mark.parametrize("route", ROUTES.values(), ids=ROUTES)
 
@@ -251,3 +256,23 @@ def test_many_null_vectors_to_rounding_error_alone():
         values = 10 ** (-4 * rng.random((5, 23))[2])
         A = with_spectrum(rng, (67, 128), np.repeat(values, 19)[:23]) * 1e-150
         assert_triplets(A, dimfold.svd(A, 45, which="smallest", tol=0, rng=seed), which="smallest", tol=0)
+
+
+@pytest.mark.parametrize("wants_left", [False, True])
+@pytest.mark.parametrize("dtype", [np.float64, np.complex128])
+def test_polishing_cures_residuals_and_reports_true_ones(dtype, wants_left):
+    A = scipy.sparse.random_array((900, 300), density=0.05, dtype=dtype, format="csr", rng=0).toarray()
+    A[:, :7] *= np.arange(20, 6, -2)
+    V = np.linalg.svd(A)[2][:7].conj().T + 2e-7 * np.random.default_rng(0).standard_normal((300, 7))
+    with Job() as job:
+        operator = MatrixOperator(as_matrix(A, job, allow_complex=True))
+        gram = Gram(operator, make_goal(job, 7, "largest", 1e-6, None, 0, 300), 0.0, wants_left)
+        assert not gram.accepts(gram.verify((V.copy(),)))
+        pairs = gram.verify((V.copy(),), polishing_width=4)
+    (V,), squares = pairs.vectors, pairs.values
+    residuals = np.linalg.norm(A.conj().T @ (A @ V) - V * squares, axis=0)
+    assert (residuals < 1e-6 * squares).all()
+    assert_allclose(pairs.residuals, residuals, rtol=1e-5)
+    assert_allclose(V.conj().T @ V, np.eye(7), atol=1e-14)
+    if wants_left:
+        assert_allclose(pairs.left * np.sqrt(squares), A @ V, atol=1e-12)

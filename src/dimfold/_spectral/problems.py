@@ -18,6 +18,7 @@ from dimfold._spectral.tolerance import EPS, Tolerance, largest_size
 
 # Each thread has a sum of its own for an adjoint product, and beyond this size they cost more than further passes.
 _LARGEST_SUMS = 150e6
+_POLISHING_STEPS = 3
 TINY = float(np.finfo(np.float64).tiny)
 
 
@@ -165,9 +166,43 @@ class Hermitian(Problem):
         values, residuals = tall.rotate_and_measure(job, V, rotation, GV, rotation, values[order])
         return Pairs(values, (V,), residuals), rotation
 
-    def verify(self, vectors: tuple[np.ndarray, ...]) -> Pairs:
+    def _images(self, V: np.ndarray) -> tuple[np.ndarray, ...]:
+        """The operator times V, and then whatever else the pairs need that is linear in V."""
+        return (self._in_panels(self.product, V, len(V)),)
+
+    def _completed(self, pairs: Pairs, images: tuple[np.ndarray, ...], rotation: np.ndarray) -> Pairs:
+        """All but the first of the ``images`` still await the ``rotation``."""
+        return pairs
+
+    def _polish(self, pairs: Pairs, images: tuple[np.ndarray, ...], columns: np.ndarray) -> None:
+        """Move these vectors along their residuals, as far as makes those least, and their images with them."""
+        (V,), values = pairs.vectors, pairs.values[columns]
+        residuals = images[0].take(columns, axis=1) - V.take(columns, axis=1) * values
+        changes = self._images(residuals)
+        slopes = changes[0] - residuals * values
+        steps = np.vecdot(slopes.T, residuals.T).real / np.vecdot(slopes.T, slopes.T).real.clip(TINY)
+        for array, change in zip((V, *images), (residuals, *changes), strict=True):
+            tall.subtract_from_columns(self.goal.job, array, columns, change, steps)
+
+    def verify(self, vectors: tuple[np.ndarray, ...], polishing_width: int = 0) -> Pairs:
+        """With a ``polishing_width``, residuals that float32 left a little too large are cured, that many at a time.
+
+        Their error is spread over the whole spectrum, so each step removes most of it.
+        """
         (V,) = vectors
-        return self._rayleigh_ritz(V, self._in_panels(self.product, V, len(V)))[0]
+        images = self._images(V)
+        pairs, rotation = self._rayleigh_ritz(V, images[0])
+        for _ in range(_POLISHING_STEPS if polishing_width else 0):
+            ratios = pairs.residuals / self.limits(pairs.values)
+            if not 1 < ratios.max() < 10:
+                break
+            for image in images[1:]:
+                tall.rotate(self.goal.job, image, rotation)
+            poor = np.flatnonzero(ratios > 0.7)
+            for columns in np.split(poor, range(polishing_width, len(poor), polishing_width)):
+                self._polish(pairs, images, columns)
+            pairs, rotation = self._rayleigh_ritz(V, images[0])
+        return self._completed(pairs, images, rotation)
 
     def verify_formed(self, pairs: Pairs) -> Pairs:
         """True residuals for pairs of the ``dense`` matrix."""
@@ -213,18 +248,21 @@ class Gram(Hermitian):
             passes |= np.abs(pairs.values) <= (self.goal.floor * self.norm) ** 2
         return bool(passes.all()) and self.resolves(pairs.values)
 
-    def verify(self, vectors: tuple[np.ndarray, ...]) -> Pairs:
+    def _images(self, V: np.ndarray) -> tuple[np.ndarray, ...]:
         if not self.wants_left:
-            return super().verify(vectors)
-        (V,), operator = vectors, self.operator
-        left = self._in_panels(self._counted(operator.apply), V, operator.shape[0])
-        GV = self._in_panels(self._counted(operator.adjoint), left, len(V), _LARGEST_SUMS)
-        pairs, rotation = self._rayleigh_ritz(V, GV)
+            return super()._images(V)
+        left = self._in_panels(self._counted(self.operator.apply), V, self.operator.shape[0])
+        return self._in_panels(self._counted(self.operator.adjoint), left, len(V), _LARGEST_SUMS), left
+
+    def _completed(self, pairs: Pairs, images: tuple[np.ndarray, ...], rotation: np.ndarray) -> Pairs:
+        if not self.wants_left:
+            return pairs
+        (GV, left), job = images, self.operator.job
         reciprocals = 1 / np.sqrt(np.where(pairs.values > 0, pairs.values, np.inf))
-        tall.rotate(operator.job, left, rotation * reciprocals)
+        tall.rotate(job, left, rotation * reciprocals)
         if not self.goal.wants_scores:
             return replace(pairs, left=left)
-        tall.multiply_columns(operator.job, GV, reciprocals)
+        tall.multiply_columns(job, GV, reciprocals)
         return replace(pairs, left=left, images=GV)
 
 

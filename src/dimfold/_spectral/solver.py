@@ -13,7 +13,7 @@ from dimfold._matrix.blocks import single_dtype
 from dimfold._matrix.seam import InMemory
 from dimfold._operators.matrix import MatrixOperator
 from dimfold._spectral.planning import LEAST_COST, Plan, eigh_cost
-from dimfold._spectral.problems import TINY, Hermitian, Pairs, Problem
+from dimfold._spectral.problems import Hermitian, Pairs, Problem
 from dimfold._spectral.restarts import iterate
 from dimfold._spectral.small_eigh import eigenpairs
 from dimfold._spectral.tolerance import Tolerance, largest_size
@@ -72,29 +72,10 @@ def _run(
         outcome = iterate(factorisation, goal, plan, partial(_aim, problem, plan, margin), hints, gives_up, held)
         del factorisation
     with job.holding(sum(vectors.nbytes for vectors in outcome.vectors), purpose):
+        if plan.is_single and outcome.converged:
+            assert isinstance(problem, Hermitian)
+            return Solution(problem.verify(outcome.vectors, polishing_width=plan.widest), finished=True)
         return Solution(problem.verify(outcome.vectors), outcome.converged, gave_up=outcome.gave_up)
-
-
-def _polished(problem: Hermitian, pairs: Pairs, width: int) -> Pairs:
-    """Cure residuals that rounding to float32 left a little too large, in place and ``width`` vectors at a time.
-
-    Each vector moves along its residual, as far as makes that least. The error is spread over the whole spectrum, so
-    each step removes most of it.
-    """
-    for _ in range(3):
-        ratios = pairs.residuals / problem.limits(pairs.values)
-        if not 1 < ratios.max() < 10:
-            break
-        (V,), poor = pairs.vectors, np.flatnonzero(ratios > 0.7)
-        pairs.left = pairs.images = None  # verifying makes them again
-        for columns in np.split(poor, range(width, len(poor), width)):
-            vectors, values = V.take(columns, axis=1), pairs.values[columns]
-            residuals = problem.product(vectors) - vectors * values
-            slopes = problem.product(residuals) - residuals * values
-            steps = np.vecdot(slopes.T, residuals.T).real / np.vecdot(slopes.T, slopes.T).real.clip(TINY)
-            V[:, columns] = vectors - residuals * steps
-        pairs = problem.verify((V,))
-    return pairs
 
 
 def _fits(problem: Problem, plan: Plan) -> bool:
@@ -120,9 +101,6 @@ def solve_iteratively(
             solution = _run(problem, plan, margin, guess, gives_up)
         except _NeedsDouble:
             continue
-        if solution.finished and plan.is_single:
-            assert isinstance(problem, Hermitian)
-            solution = solution._replace(pairs=_polished(problem, solution.pairs, plan.widest))
         guess = solution.pairs
         if not solution.finished or problem.accepts(guess) or not problem.can_improve(guess):
             break

@@ -50,6 +50,15 @@ def multiply_columns(job: Job, A: np.ndarray, factors: np.ndarray) -> None:
     over_runs(job, A.shape, lambda rows: _multiply(A[rows], factors))
 
 
+def subtract_from_columns(job: Job, A: np.ndarray, columns: np.ndarray, B: np.ndarray, factors: np.ndarray) -> None:
+    """``A[:, columns] -= B * factors``."""
+
+    def subtract(rows: slice) -> None:
+        A[rows, columns] -= B[rows] * factors
+
+    over_runs(job, A.shape, subtract)
+
+
 def copy(job: Job, target: np.ndarray, source: np.ndarray) -> None:
     over_runs(job, source.shape, lambda rows: np.copyto(target[rows], source[rows]))
 
