@@ -2,16 +2,10 @@
 
 from typing import Any
 
-from numba.core import cgutils, types
+from numba.core import types
 from numba.extending import intrinsic
 
 from dimfold._kernels.vector_type import Vector, shuffle
-
-
-@intrinsic
-def lowest_bit(_: Any, bits: Any) -> Any:
-    """The position of the lowest bit that is set."""
-    return bits(bits), lambda context, builder, _, values: builder.cttz(values[0], cgutils.true_bit)
 
 
 @intrinsic

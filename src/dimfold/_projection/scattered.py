@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from dimfold._kernels import simd
+from dimfold._kernels.bits import trailing_zeros
 from dimfold._kernels.jit import kernel
 from dimfold._kernels.stack import stack_array
 from dimfold._projection.generator import SIXTEEN, WIDEST_NARROW_BLOCK, block_start, gaps, keys_of, word
-from dimfold._projection.intrinsics import lowest_bit
 from dimfold._projection.row_checks import all_finite, in_order, lanes_where, row_range
 
 ROWS_AT_ONCE = 16
@@ -54,7 +54,7 @@ def _walk_gaps(
     n_components = len(sums) // len(like)
     candidates = ~lanes_where(word(keys, 1) < least_word) & ((1 << n) - 1)
     while candidates:
-        entry = lowest_bit(candidates)
+        entry = trailing_zeros(candidates)
         candidates &= candidates - 1
         key = simd.lane(keys[0], entry), simd.lane(keys[1], entry)
         column, number = -1, 0

@@ -29,16 +29,3 @@ def high_product(_: Any, a: Any, b: Any) -> Any:
         return builder.trunc(builder.lshr(product, _DOUBLE_WORD(64)), _WORD)
 
     return types.uint64(types.uint64, types.uint64), emit
-
-
-def _zero_counter(instruction: str) -> Any:
-    def count_zeros(_: Any, word: Any) -> Any:
-        def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
-            return getattr(builder, instruction)(values[0], ir.IntType(1)(0))
-
-        return types.int64(types.uint64), emit
-
-    return intrinsic(count_zeros)
-
-
-leading_zeros, trailing_zeros = _zero_counter("ctlz"), _zero_counter("cttz")

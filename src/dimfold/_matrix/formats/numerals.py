@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from dimfold._kernels.bits import trailing_zeros
 from dimfold._kernels.jit import kernel
-from dimfold._matrix.formats.machine_words import eight_bytes, trailing_zeros
+from dimfold._matrix.formats.machine_words import eight_bytes
 from dimfold._matrix.formats.rounding import INFINITY, UNDECIDED, nearest_float
 
 PADDING = 8

@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from dimfold._kernels.bits import leading_zeros
 from dimfold._kernels.jit import kernel
-from dimfold._matrix.formats.machine_words import high_product, leading_zeros
+from dimfold._matrix.formats.machine_words import high_product
 
 INFINITY, UNDECIDED = np.uint64(0x7FF0 << 48), np.uint64(0x7FFC << 48)  # the second is a NaN that no text gives
 _LEAST_POWER, _GREATEST_POWER = -342, 308  # beyond these, 1 to 19 digits give zero or infinity
