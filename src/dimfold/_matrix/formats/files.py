@@ -30,22 +30,22 @@ class UnreadableFile(ValueError):
     """An error that already names its file."""
 
 
+def _stamp(status: os.stat_result) -> tuple[int, int, int]:
+    return status.st_size, status.st_mtime_ns, status.st_ino
+
+
 class File:
     def __init__(self, path: Path) -> None:
         self.path = path.absolute()
-        self._stamp = self._current_stamp()
-        self.size = self._stamp[0]
+        status = os.stat(self.path)
+        self._stamp, self.size, self.mode = _stamp(status), status.st_size, status.st_mode
 
     def __fspath__(self) -> str:
         return str(self.path)
 
-    def _current_stamp(self) -> tuple[int, int, int]:
-        status = os.stat(self.path)
-        return status.st_size, status.st_mtime_ns, status.st_ino
-
     def check(self) -> None:
         with contextlib.suppress(FileNotFoundError):
-            if self._current_stamp() == self._stamp:
+            if _stamp(os.stat(self.path)) == self._stamp:
                 return
         raise UnreadableFile(
             f"{self.path} has changed since it was opened. Call open_matrix again once it is complete."

@@ -3,6 +3,7 @@
 import codecs
 import os
 import re
+import stat
 from pathlib import Path
 
 from dimfold._arguments import check_flag, check_integer
@@ -75,7 +76,7 @@ def open_matrix(
         raise TypeError(f"key must be text or None, not {key!r}.")
     n_features = None if n_features is None else check_integer("n_features", n_features)
     zero_based, header = check_flag("zero_based", zero_based), None if header is None else check_flag("header", header)
-    path = Path(path).expanduser()
+    path = (path if isinstance(path, Path) else Path(path)).expanduser()
     options = (
         ("key", key is not None, (_NPZ, _HDF5, _FOLDER)),
         ("n_features", n_features is not None, (_SVMLIGHT,)),
@@ -88,11 +89,11 @@ def open_matrix(
             if given and kind not in kinds:
                 raise ValueError(f"{subject} is {kind}, to which {option}= does not apply")
 
-    if path.is_dir():
+    file = File(path)
+    if stat.S_ISDIR(file.mode):
         check_options(_FOLDER, path)
         return open_10x_folder(path, key)
-    file = File(path)
-    if not path.is_file():
+    if not stat.S_ISREG(file.mode):
         raise file.error("it is a pipe or a device, which cannot be read twice. Write the data to a file first")
     with file.reading():
         binary = next((kind for signature, kind in _SIGNATURES.items() if file.signature.startswith(signature)), None)

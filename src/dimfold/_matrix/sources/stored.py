@@ -29,9 +29,11 @@ from dimfold._matrix.sources.scratch import Buffer
 
 
 def check_shape(shape: Any) -> tuple[int, int]:
-    if np.shape(shape) != (2,) or np.asarray(shape).dtype.kind not in "iu" or min(shape) < 0:
-        raise ValueError(f"it has the shape {np.asarray(shape).tolist()}, not that of a 2-D matrix")
-    return int(shape[0]), int(shape[1])
+    array = np.asarray(shape)
+    lengths = array.tolist()
+    if array.shape != (2,) or array.dtype.kind not in "iu" or min(lengths) < 0:
+        raise ValueError(f"it has the shape {lengths}, not that of a 2-D matrix")
+    return lengths[0], lengths[1]
 
 
 def _require_block(job: Job, size: int, n_bytes: int) -> None:
@@ -113,11 +115,21 @@ Opener = Callable[[], contextlib.AbstractContextManager[DenseArrays | CsrArrays]
 
 
 class Stored(Source):
-    """``open_arrays`` serves a read from top to bottom; ``open_direct``, if there is one, serves any range of rows."""
+    """``open_arrays`` serves a read from top to bottom; ``open_direct``, if there is one, serves any range of rows.
 
-    def __init__(self, open_arrays: Opener, open_direct: Opener | None = None, file: Any = None, columns: Any = None):
+    A caller that has the arrays open passes them as ``opened``, to spare opening them again for their shape.
+    """
+
+    def __init__(
+        self,
+        open_arrays: Opener,
+        open_direct: Opener | None = None,
+        file: Any = None,
+        columns: Any = None,
+        opened: DenseArrays | CsrArrays | None = None,
+    ) -> None:
         self._open_arrays, self._open_direct, self.file, self._columns = open_arrays, open_direct, file, columns
-        with open_arrays() as arrays:
+        with contextlib.nullcontext(opened) if opened else open_arrays() as arrays:
             self._n_rows, self._form, self._n_entries = arrays.n_rows, arrays.form, arrays.n_entries
         self.exact_bytes = self._n_entries * self._form.entry_bytes + 8 * self._n_rows
 
@@ -167,9 +179,9 @@ class _CopiedOut:
 
 
 def _arrays_of(X: Any) -> list[np.ndarray]:
-    if is_sparse(X) and X.ndim == 2 and X.format in ("csr", "csc"):
-        return [X.indptr, X.indices, X.data]
-    return [X] if isinstance(X, np.ndarray) and X.ndim == 2 and not np.ma.isMaskedArray(X) else []
+    if isinstance(X, np.ndarray):
+        return [X] if X.ndim == 2 and not isinstance(X, np.ma.MaskedArray) else []
+    return [X.indptr, X.indices, X.data] if is_sparse(X) and X.ndim == 2 and X.format in ("csr", "csc") else []
 
 
 @contextlib.contextmanager
@@ -192,7 +204,10 @@ class _MemoryMap(Stored):
 
 def as_source_if_mapped(X: Any, job: Job, name: str) -> Any:
     """A source over ``X`` if it lies in memory maps that would take much of ``max_memory``; otherwise ``X``."""
-    size = sum(array.nbytes for array in _arrays_of(X) if shared_map(array) is not None)
+    size = 0
+    for array in _arrays_of(X):
+        if shared_map(array) is not None:
+            size += array.nbytes
     if not size:
         return X
     if job.fits(4 * size):
