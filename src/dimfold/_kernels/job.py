@@ -2,8 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator
-from typing import Any
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
@@ -11,6 +10,8 @@ from dimfold._arguments import check_flag, check_integer
 from dimfold._kernels.memory import available_memory, format_size, parse_size
 from dimfold._kernels.threads import default_thread_count, serial_blas
 from dimfold._lazy import lazy_property
+
+T = TypeVar("T")
 
 # Asking the system how much is free takes longer than a small job does, so this much is taken for granted.
 ALWAYS_AVAILABLE = 16_000_000
@@ -20,11 +21,23 @@ _WORK_PER_THREAD = 60_000
 _PYTHON_PER_THREAD = 15_000
 
 
-class Job(contextlib.ExitStack):
+class _Holding:
+    """A class, because a generator would take three times as long to enter and leave."""
+
+    def __init__(self, job: "Job", n_bytes: float, purpose: str) -> None:
+        self._job, self._n_bytes, self._purpose = job, n_bytes, purpose
+
+    def __enter__(self) -> None:
+        self._job.hold(self._n_bytes, self._purpose)
+
+    def __exit__(self, *_: object) -> None:
+        self._job._held -= int(self._n_bytes)
+
+
+class Job:
     """Use as ``with Job(...) as job``. Whatever is entered on it, such as a scratch file, closes with it."""
 
     def __init__(self, n_threads: Any = None, max_memory: Any = None, progress: Any = False) -> None:
-        super().__init__()
         self._n_threads = None if n_threads is None else check_integer("n_threads", n_threads)
         self.given_memory = None if max_memory is None else parse_size(max_memory)
         self.shows_progress = check_flag("progress", progress)
@@ -33,6 +46,18 @@ class Job(contextlib.ExitStack):
         # Of what is held, buffers that would grow with max_memory: their bytes, and their share of it.
         self.reserved, self.reserved_share = 0, 0.0
         self._holds_blas = False
+        self._entered: contextlib.ExitStack | None = None  # most small jobs enter nothing
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        if self._entered is not None:
+            self._entered.__exit__(*error)
+
+    def enter_context(self, context: contextlib.AbstractContextManager[T]) -> T:
+        self._entered = self._entered or contextlib.ExitStack()
+        return self._entered.enter_context(context)
 
     @lazy_property
     def n_threads(self) -> int:
@@ -74,19 +99,14 @@ class Job(contextlib.ExitStack):
                 f"but it is {format_size(self.max_memory)}{origin}."
             )
 
-    @contextlib.contextmanager
-    def holding(self, n_bytes: float, purpose: str) -> Iterator[None]:
+    def holding(self, n_bytes: float, purpose: str) -> contextlib.AbstractContextManager[None]:
         """Count ``n_bytes`` of working arrays against ``max_memory`` for a while."""
-        self.require(n_bytes, purpose)
-        self._held += int(n_bytes)
-        try:
-            yield
-        finally:
-            self._held -= int(n_bytes)
+        return _Holding(self, n_bytes, purpose)
 
     def hold(self, n_bytes: float, purpose: str) -> None:
         """Count ``n_bytes`` of working arrays against ``max_memory`` until the job ends."""
-        self.enter_context(self.holding(n_bytes, purpose))
+        self.require(n_bytes, purpose)
+        self._held += int(n_bytes)
 
     def check_result(self, shape: tuple[int, ...], dtype: Any) -> None:
         """Refuse a result that cannot fit. ``max_memory`` does not bound it, but the machine does."""

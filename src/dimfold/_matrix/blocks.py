@@ -1,5 +1,7 @@
 """Row blocks: the pieces of a matrix that functions are applied to."""
 
+import copy
+import functools
 import itertools
 from bisect import bisect_left
 from typing import Any, NamedTuple, TypeAlias
@@ -15,6 +17,7 @@ DENSE_BLOCK_ENTRIES = 1 << 17
 IN_PLACE_BLOCK_ENTRIES = 1 << 23
 # The CPU mostly fails to foresee where a sparse row ends, which costs as much as this many entries.
 _ROW_WEIGHT = 6
+_NO_ROWS: Any = scipy.sparse.csr_array((0, 0))
 _PARTS: dict[int, np.dtype] = {8: np.dtype(np.float32), 16: np.dtype(np.float64)}
 
 
@@ -32,13 +35,13 @@ class SparseBlock(NamedTuple):
 
     @classmethod
     def of(cls, indptr: np.ndarray, indices: np.ndarray, data: np.ndarray, n_columns: int) -> "SparseBlock":
-        indptr, indices, data = (read_only(np.ascontiguousarray(array)) for array in (indptr, indices, data))
+        indptr, indices, data = map(read_only, map(np.ascontiguousarray, (indptr, indices, data)))
         return cls(indptr, indices, data, (len(indptr) - 1, int(n_columns)))
 
     @property
     def entries(self) -> slice:
         """The part of ``indices`` and ``data`` that belongs to these rows."""
-        return slice(int(self.indptr[0]), int(self.indptr[-1]))
+        return slice(self.indptr.item(0), self.indptr.item(-1))
 
     def trimmed(self) -> "SparseBlock":
         """The same rows with nothing else in ``indices`` and ``data``."""
@@ -56,13 +59,15 @@ Block: TypeAlias = SparseBlock | np.ndarray
 
 
 def csr_view(indptr: np.ndarray, indices: np.ndarray, data: np.ndarray, n_columns: int, index_type: np.dtype) -> Any:
-    """The arrays are assigned, because the constructor would copy a small view of a large array."""
-    rows = scipy.sparse.csr_array((len(indptr) - 1, n_columns), dtype=data.dtype)
+    """The parts are assigned, because the constructor is slow and would copy a small view of a large array."""
+    rows = copy.copy(_NO_ROWS)
+    rows._shape = (len(indptr) - 1, int(n_columns))
     rows.indptr, rows.indices = indptr.astype(index_type, copy=False), indices.astype(index_type, copy=False)
     rows.data = data
     return rows
 
 
+@functools.lru_cache
 def result_dtype(dtype: np.dtype) -> np.dtype:
     """The type of results for input of ``dtype``: single precision stays single, all else becomes double."""
     if dtype.kind == "c":
@@ -84,7 +89,7 @@ def as_reals(array: np.ndarray) -> np.ndarray:
 
 
 def count_entries(block: Block) -> int:
-    return int(block.indptr[-1] - block.indptr[0]) if isinstance(block, SparseBlock) else block.size
+    return block.indptr.item(-1) - block.indptr.item(0) if isinstance(block, SparseBlock) else block.size
 
 
 def slice_rows(block: Block, first: int, end: int) -> Block:

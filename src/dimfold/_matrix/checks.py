@@ -26,6 +26,7 @@ from dimfold._matrix.sorting import sorted_rows
 from dimfold._matrix.transposing import transposed_rows
 
 _LANES = simd.lanes(32)
+_INT32 = np.dtype(np.int32)
 _NAN_ADVICE = (
     "If it marks an unknown value, use dimfold.IncompletePCA, which fits the observed entries only; "
     "otherwise fill it in or drop the row."
@@ -52,25 +53,26 @@ def checked_block(
 
 
 def _check_shape_and_type(X: Any, name: str, allow_complex: bool) -> None:
+    kind = X.dtype.kind
     if X.ndim != 2:
         advice = " Reshape your data: reshape(1, -1) makes one sample, reshape(-1, 1) one feature." * (X.ndim < 2)
         raise ValueError(f"{name} must be a 2-D matrix with a row for each sample, but it has shape {X.shape}.{advice}")
-    if X.dtype.kind == "c" and not allow_complex:
+    if kind == "c" and not allow_complex:
         raise ValueError(f"Complex data not supported here: {name} is {X.dtype}. dimfold.svd and dimfold.eigh take it.")
-    if X.dtype.kind not in "biufc":
+    if kind not in "biufc":
         raise TypeError(f"{name} must hold numbers, not {X.dtype}. Convert it, or drop the columns that hold labels.")
 
 
 def dense_numbers(X: Any, name: str = "X", allow_complex: bool = False) -> np.ndarray:
     """``X`` as a read-only 2-D array of numbers, whose values are still unchecked. What is missing becomes NaN."""
-    if isinstance(X, str | bytes) or hasattr(X, "__fspath__"):
+    if isinstance(X, (str, bytes)) or hasattr(X, "__fspath__"):
         raise TypeError(f"{name} must be a matrix, not a path or text. Open a file with dimfold.open_matrix(path).")
     if isinstance(X, np.ma.MaskedArray) and np.ma.is_masked(X):
         X = np.ma.filled(X.astype(result_dtype(X.dtype)), np.nan)
     if is_pandas_frame(X) and not all(isinstance(dtype, np.dtype) for dtype in X.dtypes):
         X = X.astype(object).where(X.notna(), np.nan)
     array = np.asarray(X)
-    if array.dtype == object:
+    if array.dtype.kind == "O":
         if array.ndim == 0:
             raise TypeError(f"{name} must be a sparse matrix, an array or a DataFrame, not {type(X).__name__}.")
         try:
@@ -100,14 +102,14 @@ def _broken(name: str, fault: str) -> NoReturn:
 
 
 def _check_pointers(X: Any, n_major: int, name: str) -> None:
-    indptr = X.indptr
-    if indptr.dtype.kind not in "iu" or X.indices.dtype.kind not in "iu":
+    indptr, indices = X.indptr, X.indices
+    if indptr.dtype.kind not in "iu" or indices.dtype.kind not in "iu":
         _broken(name, "indptr and indices must hold integers")
-    if indptr.shape != (n_major + 1,) or indptr[0] != 0:
+    if indptr.shape != (n_major + 1,) or indptr.item(0) != 0:
         _broken(name, f"indptr must have {n_major + 1} entries and start at 0")
-    if (falls := indptr[1:] < indptr[:-1]).any():
+    if np.count_nonzero(falls := indptr[1:] < indptr[:-1]):
         _broken(name, f"indptr decreases after position {falls.argmax()}")
-    if X.indices.ndim != 1 or indptr[-1] > min(len(X.indices), len(X.data)):
+    if indices.ndim != 1 or indptr.item(-1) > min(len(indices), len(X.data)):
         _broken(name, f"indptr ends at {indptr[-1]}, past the end of indices or data")
 
 
@@ -138,18 +140,20 @@ def sparse_rows(X: Any, name: str = "X", allow_complex: bool = False, job: Job |
     """A SciPy matrix as CSR arrays with a sound ``indptr``. Column indices and values are still unchecked."""
     _check_shape_and_type(X, name, allow_complex)
     check_structure(X, name)
-    wide_enough = result_dtype(X.dtype)
-    usable = X.dtype == wide_enough or (X.dtype.kind in "biu" and X.dtype.isnative)
-    if X.format != "csr":
+    layout, dtype = X.format, X.dtype
+    wide_enough = result_dtype(dtype)
+    usable = dtype == wide_enough or (dtype.kind in "biu" and dtype.isnative)
+    if layout not in ("csr", "csc"):
         # Converting adds duplicates, which must not wrap around in a small integer type.
-        if X.format in ("coo", "bsr") and X.dtype != wide_enough:
+        if layout in ("coo", "bsr") and dtype != wide_enough:
             X = copy.copy(X)
             X.data = X.data.astype(wide_enough)
-        X = X if X.format == "csc" else X.tocsr()
+        X = X.tocsr()
     data = X.data if usable else X.data.astype(wide_enough, copy=False)
-    index_dtype = np.int32 if X.indptr.dtype == X.indices.dtype == np.int32 else np.int64
-    indptr, indices = X.indptr.astype(index_dtype, copy=False), X.indices.astype(index_dtype, copy=False)
-    if X.format == "csc":
+    indptr, indices = X.indptr, X.indices
+    if not indptr.dtype == indices.dtype == _INT32:
+        indptr, indices = indptr.astype(np.int64, copy=False), indices.astype(np.int64, copy=False)
+    if layout == "csc":
         return transposed_rows(SparseBlock.of(indptr, indices, data, X.shape[0]), job or Job(n_threads=1))
     return SparseBlock.of(indptr, indices, data, X.shape[1])
 
@@ -172,7 +176,7 @@ def scan_indices(indptr: np.ndarray, indices: np.ndarray) -> tuple[int, int, int
 
 @kernel
 def _is_finite(values: np.ndarray) -> bool:
-    """Zero times anything else is NaN."""
+    """Sums ``0 * value``, which is zero for a finite value but NaN for NaN or infinity, so that no loop branches."""
     whole = len(values) - len(values) % len(_LANES)
     total = simd.load_first(values, whole, len(values) - whole, _LANES) * 0
     for at in range(0, whole, len(_LANES)):
@@ -204,13 +208,14 @@ def _check_entries(block: SparseBlock, job: Job, name: str, first_row: int) -> b
 
     def check(number: int) -> bool:
         offset, part = parts[number]
-        if not count_entries(part):
+        values = part.data[entries := part.entries]
+        if not len(values):
             return True
         low, high, n_falls = scan_indices(part.indptr, part.indices)
         if low < 0 or high >= part.shape[1]:
-            check_range(part.indices[part.entries], part.shape[1], "column", name)
-        if not all_finite(part.data[part.entries]):
-            entry = part.entries.start + np.isfinite(part.data[part.entries]).argmin()
+            check_range(part.indices[entries], part.shape[1], "column", name)
+        if not all_finite(values):
+            entry = entries.start + np.isfinite(values).argmin()
             row = np.searchsorted(part.indptr, entry, side="right") - 1
             refuse_value(part.data[entry], first_row + offset + int(row), part.indices[entry], name)
         return not n_falls

@@ -158,6 +158,10 @@ class LocalMatrix(Matrix):
             for shares in map(self._pooled, rounds) if pools else rounds:
                 run_parallel(functools.partial(visit_share, shares), len(shares), on_error=lambda: stopped.append(True))
 
+    def _in_one_call(self, cost: float, memory: float, max_entries: int | None) -> Block | None:
+        """All rows, counted as a pass, if dealing out their blocks would take as long as the work."""
+        return None
+
     @abc.abstractmethod
     def _overlaps(self, out: np.ndarray) -> bool:
         """Whether writing to ``out`` would change the rows."""
@@ -183,6 +187,9 @@ class LocalMatrix(Matrix):
             if self._overlaps(out):
                 raise ValueError("out shares memory with the input, which is only read. Pass a separate array.")
             function = dropping_pages(function, out, self.job)
+        if (whole := self._in_one_call(cost, memory, max_entries)) is not None:
+            function(result, whole, 0, *sides)
+            return result if out is None else out
 
         def visit(_: int, block: Block, first_row: int, rows: slice) -> None:
             function(result[rows], self._prepared(block), first_row, *[side[rows] for side in sides])
@@ -201,6 +208,9 @@ class LocalMatrix(Matrix):
         memory: float = 0,
         max_entries: int | None = None,
     ) -> T:
+        if (whole := self._in_one_call(cost, memory, max_entries)) is not None:
+            function(total := start(), whole, 0, *sides)
+            return total
         totals: dict[int, T] = {}
 
         def visit(thread: int, block: Block, first_row: int, rows: slice) -> None:
@@ -240,13 +250,13 @@ class InMemory(LocalMatrix):
         is_small = 0 < size <= (max_entries or DENSE_BLOCK_ENTRIES) and size * cost < _WORK_PER_BLOCK
         return is_small and job.threads_for(size * cost) == 1 and not job.shows_progress and job.fits(memory)
 
-    def _sweep(self, visit: Visit, cost: float, memory: float, max_entries: int | None, pools: bool) -> None:
+    def _in_one_call(self, cost: float, memory: float, max_entries: int | None) -> Block | None:
         if not self._is_one_call(cost, memory, max_entries):
-            return super()._sweep(visit, cost, memory, max_entries, pools)
+            return None
         if not self.is_sparse:
             self.job.use_blas()
         self.n_passes += 1
-        visit(0, self.block, 0, slice(None))  # dealing out the blocks would take as long as the work
+        return self._prepared(self.block)
 
     def small_block(self, cost: float) -> SparseBlock | None:
         return self.block if isinstance(self.block, SparseBlock) and self._is_one_call(cost) else None

@@ -97,8 +97,8 @@ def _moments_from_sums(sums: np.ndarray, n_rows: int, mean: np.ndarray, spread: 
 
 def _add_block(frame: np.ndarray | None, part: str, sums: np.ndarray, block: Block, _: int) -> None:
     if isinstance(block, SparseBlock):
-        data = np.ascontiguousarray(getattr(block.data[block.entries], part))
-        _add_entries(sums, block.indices[block.entries], read_only(data), frame)
+        data = np.ascontiguousarray(getattr(block.data[entries := block.entries], part))
+        _add_entries(sums, block.indices[entries], read_only(data), frame)
     else:
         by_kind = aligned_zeros((4, len(sums) + -len(sums) % len(_COLUMNS)))
         _add_dense_rows(by_kind, read_only(np.ascontiguousarray(getattr(block, part))), frame)
@@ -112,13 +112,13 @@ def _real_moments(matrix: Matrix, part: str) -> Moments:
     def measure(frame: np.ndarray | None) -> np.ndarray:
         start = partial(aligned_zeros, (n_columns, 4))
         function, cost = partial(_add_block, frame, part), 0.6 if matrix.is_sparse else 0.2
-        return matrix.reduce(function, start, cost=cost, memory=64 * n_columns, max_entries=max_entries).T
+        return matrix.reduce(function, start, cost=cost, memory=64 * n_columns, max_entries=max_entries)
 
     sums = measure(None)
     moments = Moments(np.empty(n_columns), np.empty(n_columns), np.empty(n_columns, np.int64))
-    if _moments_from_sums(sums.T, n_rows, *moments):
+    if _moments_from_sums(sums, n_rows, *moments):
         return moments
-    mean, size = moments.mean, sums[3]
+    mean, size = moments.mean, sums[:, 3]
     if not np.isfinite(size).all():
         raise ValueError("The sum of a column overflows float64. Divide the matrix by a large constant first.")
 
@@ -127,7 +127,7 @@ def _real_moments(matrix: Matrix, part: str) -> Moments:
     corrected = mean * unit
     for _ in range(3):
         pivot = corrected
-        count, total, squares, _ = measure(np.array([unit, pivot]))
+        count, total, squares, _ = measure(np.array([unit, pivot])).T
         total = total - (n_rows - count) * pivot
         squares = squares + (n_rows - count) * pivot**2
         corrected, about_mean = pivot + total / n_rows, squares - total**2 / n_rows
@@ -139,9 +139,10 @@ def _real_moments(matrix: Matrix, part: str) -> Moments:
     return Moments(corrected / unit, np.sqrt(about_mean) / unit, count.astype(np.int64))
 
 
+@np.errstate(all="ignore")
 def column_moments(matrix: Matrix) -> Moments:
     """One pass. Up to three more if a column is constant, extreme in size, or has a mean that dwarfs its spread."""
-    with matrix.job.holding(64 * matrix.shape[1], f"Measuring {matrix.shape[1]:,} columns"), np.errstate(all="ignore"):
+    with matrix.job.holding(64 * matrix.shape[1], f"Measuring {matrix.shape[1]:,} columns"):
         real = _real_moments(matrix, "real")
         if matrix.dtype.kind != "c":
             return real
@@ -161,5 +162,5 @@ def column_stats(
         matrix = as_matrix(X, job, once=True)
         mean, spread, count = column_moments(matrix)
     with np.errstate(over="ignore"):
-        variance = (spread / np.sqrt(max(1, matrix.shape[0] - 1))) ** 2
-        return ColumnStats(mean.astype(matrix.dtype), variance.astype(matrix.dtype), count)
+        variance = np.square(spread / math.sqrt(max(1, matrix.shape[0] - 1)))
+        return ColumnStats(mean.astype(matrix.dtype, copy=False), variance.astype(matrix.dtype, copy=False), count)
