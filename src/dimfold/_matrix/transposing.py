@@ -11,6 +11,7 @@ from dimfold._kernels.threads import run_parallel
 from dimfold._matrix.blocks import SparseBlock, count_entries, split_rows
 
 _AHEAD = 96  # entries
+_CACHED_ENTRIES = 1 << 19  # a copy of no more stays in the caches, where fetching ahead only adds work
 
 
 @kernel
@@ -31,17 +32,18 @@ def _accumulate(places: np.ndarray, new_indptr: np.ndarray) -> None:
 
 @kernel
 def _place(indptr: Any, indices: Any, data: Any, first_row: int, places: Any, new_indices: Any, new_data: Any) -> None:
+    last_fetched = indptr[-1] - 2 * _AHEAD if len(new_data) > _CACHED_ENTRIES else 0
     for row in range(len(indptr) - 1):
         for entry in range(np.intp(indptr[row]), np.intp(indptr[row + 1])):
-            if entry + 2 * _AHEAD < indptr[-1]:
+            if entry < last_fetched:
                 simd.prefetch(places, indices[np.uintp(entry + 2 * _AHEAD)])
                 coming = places[np.uintp(indices[np.uintp(entry + _AHEAD)])]
                 simd.prefetch(new_indices, coming)
                 simd.prefetch(new_data, coming)
             column = np.uintp(indices[np.uintp(entry)])
             place = np.uintp(places[column])
-            new_indices[place], new_data[place] = first_row + row, data[np.uintp(entry)]
             places[column] += 1
+            new_indices[place], new_data[place] = first_row + row, data[np.uintp(entry)]
 
 
 def plan_sort(block: SparseBlock, job: Job, shift: int = 0) -> tuple[list[Any], np.ndarray, np.ndarray]:
