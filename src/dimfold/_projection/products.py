@@ -99,14 +99,19 @@ def _plan_dense(R: RandomMatrix, matrix: Matrix) -> tuple[int, dict[str, Any]]:
 def _plan_sparse(R: RandomMatrix, matrix: Matrix) -> tuple[int, dict[str, Any]]:
     """The same for sparse rows, and for a lazy matrix, which is not asked what it holds: it would compute a chunk."""
     is_local, n_rows = isinstance(matrix, LocalMatrix), matrix.shape[0]
-    n_entries = matrix.n_entries if is_local else 2**40
+    n_entries = matrix.n_entries if is_local else n_rows * R.n_features
     cost = min(R.cost, 1 + R.n_components / 50 + R.cost * 2 * R.n_features / (n_entries + 1)) if R.is_dense else R.cost
     cost += R.n_components / 4 * n_rows / (n_entries + n_rows + 1)  # for writing the result
     block_entries = min(_MOST_BLOCK_ENTRIES, n_entries + n_rows + 1)
-    spare_bytes = min(_MOST_SPARE_BYTES, 4 * R.n_components * n_entries) if R.is_dense or not is_local else 0
-    n_threads = matrix.job.threads_for((n_entries + n_rows) * cost)
-    if n_entries < _BRIEF_ENTRIES:
+    spare_bytes = min(_MOST_SPARE_BYTES, 4 * R.n_components * n_entries) if R.is_dense else 0
+    is_brief = n_entries < _BRIEF_ENTRIES
+    if is_brief:
         spare_bytes = min(spare_bytes, R.most_kept_bytes)
+    if not is_local:  # its rows may be dense, and want all of R as one tile
+        for_tiles = (2 * R.n_features + ROWS_AT_ONCE) * (8 * R.n_components + 32)
+        spare_bytes = min(_MOST_SPARE_BYTES, max(spare_bytes, for_tiles))
+    n_threads = matrix.job.threads_for((n_entries + n_rows) * cost)
+    if is_brief and is_local:
         modest = (ALWAYS_AVAILABLE // n_threads - spare_bytes) // _BYTES_PER_ENTRY
         if modest > max(32 * _LEAST_BLOCK_ENTRIES, 32 * R.n_features * R.is_dense):  # each block makes its rows again
             block_entries = min(block_entries, modest)
