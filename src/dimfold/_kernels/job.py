@@ -81,12 +81,12 @@ class Job:
 
     def room(self, wanted: float) -> int:
         """The bytes of ``max_memory`` that nothing holds, but at most ``wanted``."""
-        if self.given_memory is None and self._held + wanted <= ALWAYS_AVAILABLE:
-            return int(wanted)
-        return int(min(wanted, self.max_memory - self._held))
+        return int(wanted if self.fits(wanted) else self.max_memory - self._held)
 
     def fits(self, n_bytes: float) -> bool:
-        return self.room(n_bytes) >= int(n_bytes)
+        if self.given_memory is None and self._held + n_bytes <= ALWAYS_AVAILABLE:
+            return True
+        return n_bytes < self.max_memory - self._held + 1  # a fraction of a byte does not count
 
     def require(self, n_bytes: float, purpose: str) -> None:
         """Raise ``MemoryError`` unless ``n_bytes`` more fit. ``purpose`` is the subject of the message."""

@@ -204,10 +204,8 @@ def refuse_value(value: Any, row: int, column: int, name: str) -> NoReturn:
 
 def _check_entries(block: SparseBlock, job: Job, name: str, first_row: int) -> bool:
     """Raise for a bad index or value. Return whether every row is sorted and free of duplicates."""
-    parts: list[Any] = split_rows(block, job.threads_for(count_entries(block) / 4))
 
-    def check(number: int) -> bool:
-        offset, part = parts[number]
+    def check(offset: int, part: Any) -> bool:
         values = part.data[entries := part.entries]
         if not len(values):
             return True
@@ -220,7 +218,10 @@ def _check_entries(block: SparseBlock, job: Job, name: str, first_row: int) -> b
             refuse_value(part.data[entry], first_row + offset + int(row), part.indices[entry], name)
         return not n_falls
 
-    return all(run_parallel(check, len(parts)))
+    if (n_threads := job.threads_for(count_entries(block) / 4)) == 1:
+        return check(0, block)
+    parts = split_rows(block, n_threads)
+    return all(run_parallel(lambda number: check(*parts[number]), len(parts)))
 
 
 def _first_row_not_finite(rows: np.ndarray) -> int:

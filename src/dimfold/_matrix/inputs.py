@@ -31,18 +31,18 @@ def as_matrix(
 
     ``canonical=False`` lets sparse rows keep their duplicates. ``once`` says that one pass is likely.
     """
-    checks: dict[str, Any] = {"name": name, "allow_complex": allow_complex, "canonical": canonical}
     matrix: Matrix
     if is_dask(X):
         if not allow_dask:
             raise refuse_dask(name)
-        matrix = DaskMatrix(X, job, lazy=min_rows == 0, **checks)
+        matrix = DaskMatrix(X, job, lazy=min_rows == 0, name=name, allow_complex=allow_complex, canonical=canonical)
     elif isinstance(X := as_source_if_mapped(X, job, name), Source):
-        matrix = bind(X, job, partial(checked_block, job=job, **checks), once)
+        check = partial(checked_block, job=job, name=name, allow_complex=allow_complex, canonical=canonical)
+        matrix = bind(X, job, check, once)
         dense_numbers(np.empty((0, 0), matrix.dtype), name, allow_complex)  # the type is refused before any pass
     else:
         hold_conversion(X := unwrap_sparse_frame(X), job, name)
-        matrix = InMemory(checked_block(X, job, **checks), job)
+        matrix = InMemory(checked_block(X, job, name=name, allow_complex=allow_complex, canonical=canonical), job)
     check_size(matrix.shape, name, min_rows)
     return matrix
 

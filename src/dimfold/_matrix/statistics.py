@@ -95,6 +95,19 @@ def _moments_from_sums(sums: np.ndarray, n_rows: int, mean: np.ndarray, spread: 
     return is_accurate
 
 
+@kernel
+def _fill_variances(spread: np.ndarray, n_rows: int, variance: np.ndarray) -> None:
+    root = math.sqrt(max(1, n_rows - 1))
+    for column in range(len(spread)):
+        deviation = spread[column] / root
+        variance[column] = deviation * deviation
+
+
+@np.errstate(all="ignore")  # an overflow is found in the result
+def _add_sums(sums: np.ndarray, more: np.ndarray) -> np.ndarray:
+    return np.add(sums, more, sums)
+
+
 def _add_block(frame: np.ndarray | None, part: str, sums: np.ndarray, block: Block, _: int) -> None:
     if isinstance(block, SparseBlock):
         data = np.ascontiguousarray(getattr(block.data[entries := block.entries], part))
@@ -102,32 +115,37 @@ def _add_block(frame: np.ndarray | None, part: str, sums: np.ndarray, block: Blo
     else:
         by_kind = aligned_zeros((4, len(sums) + -len(sums) % len(_COLUMNS)))
         _add_dense_rows(by_kind, read_only(np.ascontiguousarray(getattr(block, part))), frame)
-        sums += by_kind.T[: len(sums)]
+        _add_sums(sums, by_kind.T[: len(sums)])
+
+
+def _sums(matrix: Matrix, part: str, frame: np.ndarray | None = None) -> np.ndarray:
+    n_columns, cost, max_entries = matrix.shape[1], 0.6 if matrix.is_sparse else 0.2, None
+    if not matrix.is_sparse and is_dense_in_place(matrix) and matrix.dtype.kind == "f":
+        max_entries = IN_PLACE_BLOCK_ENTRIES
+    function, start = partial(_add_block, frame, part), partial(aligned_zeros, (n_columns, 4))
+    return matrix.reduce(function, start, _add_sums, cost=cost, memory=64 * n_columns, max_entries=max_entries)
 
 
 def _real_moments(matrix: Matrix, part: str) -> Moments:
     n_rows, n_columns = matrix.shape
-    max_entries = IN_PLACE_BLOCK_ENTRIES if is_dense_in_place(matrix) and matrix.dtype.kind == "f" else None
+    sums = _sums(matrix, part)
+    mean, spread, count = np.empty(n_columns), np.empty(n_columns), np.empty(n_columns, np.int64)
+    if _moments_from_sums(sums, n_rows, mean, spread, count):
+        return Moments(mean, spread, count)
+    return _measured_again(matrix, part, mean, sums[:, 3])
 
-    def measure(frame: np.ndarray | None) -> np.ndarray:
-        start = partial(aligned_zeros, (n_columns, 4))
-        function, cost = partial(_add_block, frame, part), 0.6 if matrix.is_sparse else 0.2
-        return matrix.reduce(function, start, cost=cost, memory=64 * n_columns, max_entries=max_entries)
 
-    sums = measure(None)
-    moments = Moments(np.empty(n_columns), np.empty(n_columns), np.empty(n_columns, np.int64))
-    if _moments_from_sums(sums, n_rows, *moments):
-        return moments
-    mean, size = moments.mean, sums[:, 3]
+@np.errstate(all="ignore")
+def _measured_again(matrix: Matrix, part: str, mean: np.ndarray, size: np.ndarray) -> Moments:
+    """About the mean, and in units of a power of two near each column's size."""
     if not np.isfinite(size).all():
         raise ValueError("The sum of a column overflows float64. Divide the matrix by a large constant first.")
-
-    # Measure again, about the mean and in units of a power of two near each column's size.
+    n_rows = matrix.shape[0]
     unit = np.ldexp(1.0, np.clip(-np.frexp(size)[1], -1000, 1000))
     corrected = mean * unit
     for _ in range(3):
         pivot = corrected
-        count, total, squares, _ = measure(np.array([unit, pivot])).T
+        count, total, squares, _ = _sums(matrix, part, np.array([unit, pivot])).T
         total = total - (n_rows - count) * pivot
         squares = squares + (n_rows - count) * pivot**2
         corrected, about_mean = pivot + total / n_rows, squares - total**2 / n_rows
@@ -139,7 +157,6 @@ def _real_moments(matrix: Matrix, part: str) -> Moments:
     return Moments(corrected / unit, np.sqrt(about_mean) / unit, count.astype(np.int64))
 
 
-@np.errstate(all="ignore")
 def column_moments(matrix: Matrix) -> Moments:
     """One pass. Up to three more if a column is constant, extreme in size, or has a mean that dwarfs its spread."""
     with matrix.job.holding(64 * matrix.shape[1], f"Measuring {matrix.shape[1]:,} columns"):
@@ -147,6 +164,7 @@ def column_moments(matrix: Matrix) -> Moments:
         if matrix.dtype.kind != "c":
             return real
         imaginary = _real_moments(matrix, "imag")
+    with np.errstate(all="ignore"):
         spread = np.hypot(real.spread, imaginary.spread)
         return Moments(real.mean + 1j * imaginary.mean, spread, np.maximum(real.n_nonzero, imaginary.n_nonzero))
 
@@ -161,6 +179,5 @@ def column_stats(
     with Job(n_threads, max_memory, progress) as job:
         matrix = as_matrix(X, job, once=True)
         mean, spread, count = column_moments(matrix)
-    with np.errstate(over="ignore"):
-        variance = np.square(spread / math.sqrt(max(1, matrix.shape[0] - 1)))
-        return ColumnStats(mean.astype(matrix.dtype, copy=False), variance.astype(matrix.dtype, copy=False), count)
+    _fill_variances(spread, matrix.shape[0], variance := np.empty(len(spread), matrix.dtype))
+    return ColumnStats(mean.astype(matrix.dtype, copy=False), variance, count)
