@@ -84,12 +84,15 @@ class CsrArrays:
 
     def _rows_at(self, pointers: np.ndarray, n_threads: int = 1) -> Rows:
         entries = slice(int(pointers[0]), int(pointers[-1]))
-        arrays = (self._data, self._indices)
-        if n_threads > 1:  # decompression is most of the time
-            data, indices = run_parallel(lambda number: arrays[number][entries], 2)
-        else:
-            data, indices = (array[entries] for array in arrays)
-        check_indices(indices, self.form.n_columns)
+
+        def fetch(number: int) -> np.ndarray:
+            if number == 0:
+                return self._data[entries]
+            check_indices(indices := self._indices[entries], self.form.n_columns)  # while the values are still read
+            return indices
+
+        # Decompression is most of the time.
+        data, indices = run_parallel(fetch, 2) if n_threads > 1 else map(fetch, range(2))
         return csr_rows(pointers, indices, data.astype(self.form.dtype, copy=False), self.form.n_columns)
 
     def rows(self, first: int, end: int) -> Rows:
