@@ -102,6 +102,15 @@ def test_transform_is_lazy_unless_it_is_given_out(dense, tmp_path):
         assert_allclose(out, model.transform(dense), atol=1e-12)
 
 
+@pytest.mark.parametrize("kind", [np.asarray, scipy.sparse.csr_matrix])
+def test_projecting_a_small_array_does_not_ask_how_much_memory_is_free(kind, monkeypatch):
+    X = np.random.default_rng(0).random((200, 50))
+    model = dimfold.RandomProjection(16, random_state=0).fit(X)
+    monkeypatch.setattr("dimfold._kernels.job.available_memory", None)
+    result = model.transform(da.from_array(X, chunks=(30, -1)).map_blocks(kind))
+    assert_allclose(result.compute(), model.transform(X), atol=1e-12)
+
+
 def test_refusals(dense):
     array = da.from_array(dense, (300, -1))
     for call in (dimfold.IncompletePCA(2).fit, dimfold.SparsePCA(2).fit, lambda A: dimfold.eigh(A[:60], 2)):

@@ -3,6 +3,7 @@
 import bz2
 import csv
 import gzip
+import io
 import os
 import pickle
 import shutil
@@ -23,7 +24,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.datasets import dump_svmlight_file
 
 import dimfold
-from dimfold._matrix.formats import tables
+from dimfold._matrix.formats import numpy_files, tables
 
 
 def dense(path, **options):
@@ -100,10 +101,15 @@ def test_h5ad_layers_in_each_layout(B, tmp_path):
         dimfold.open_matrix(path, key="counts")
 
 
+@pytest.fixture(params=["streamed", "kept"])
+def keeping(request, monkeypatch):
+    monkeypatch.setattr(numpy_files, "_KEPT_BYTES", 0 if request.param == "streamed" else 10**6)
+
+
 @pytest.mark.parametrize("compressed", [False, True])
 @pytest.mark.parametrize("layout", ["csr", "csc", "coo", "bsr", "dia"])
 @pytest.mark.filterwarnings("ignore::scipy.sparse.SparseEfficiencyWarning")
-def test_npz_in_every_layout(B, tmp_path, layout, compressed):
+def test_npz_in_every_layout(B, tmp_path, layout, compressed, keeping):
     scipy.sparse.save_npz(path := tmp_path / "a.npz", scipy.sparse.csr_array(B).asformat(layout), compressed)
     assert_array_equal(dense(path), B)
     assert_array_equal(pickle.loads(pickle.dumps(dimfold.open_matrix(path))).tocsr().toarray(), B)
@@ -111,12 +117,35 @@ def test_npz_in_every_layout(B, tmp_path, layout, compressed):
 
 @pytest.mark.parametrize("order", "CF")
 @pytest.mark.parametrize("dtype", [bool, np.uint8, np.float16, ">f4", ">i2", np.complex64])
-def test_npy_in_every_type_and_order(B, tmp_path, dtype, order):
+def test_npy_in_every_type_and_order(B, tmp_path, dtype, order, keeping):
     X = np.array(abs(B) * 60, dtype, order=order)
     np.save(tmp_path / "a.npy", X)
     np.savez_compressed(tmp_path / "a.npz", X=X, y=np.ones(3))
     assert_array_equal(dense(tmp_path / "a.npy"), X)
     assert_array_equal(dense(tmp_path / "a.npz", key="X"), X)
+
+
+@pytest.mark.parametrize("version", [(1, 0), (2, 0)])
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize("dtype", [bool, "S3", ">i2", "<u8", "f2", "c16", np.longdouble, "i4,f4"])
+@pytest.mark.parametrize("shape", [(), (0,), (7,), (12, 0), (12, 3), (2, 3, 4)])
+def test_npy_headers_are_read_as_numpy_wrote_them(shape, dtype, order, version):
+    X = np.zeros(shape, dtype, order)
+    np.lib.format.write_array(stream := io.BytesIO(), X, version)
+    stream.seek(0)
+    assert numpy_files._read_header(stream) == (shape, not X.flags.c_contiguous, X.dtype)
+    assert len(stream.read()) == X.nbytes
+
+
+@pytest.mark.parametrize("name", ["packed.npz", "a.npy"])
+def test_a_source_gives_copies_and_notices_a_changed_file(B, tmp_path, name, keeping):
+    source = dimfold.open_matrix(path := write_sample(tmp_path / name, B))
+    for block in source.blocks():
+        block *= 0
+    assert_array_equal(source.tocsr().toarray(), B)
+    write_sample(path, B[:100])
+    with pytest.raises(ValueError, match="has changed since it was opened"):
+        source.tocsr()
 
 
 def test_stored_zeros_and_nan_stay_and_duplicates_add_up_except_as_ratings(tmp_path):
@@ -155,7 +184,7 @@ SAMPLES = ["plain.npz", "packed.npz", "a.npy", "a.h5ad", "a.mtx", "a.mtx.gz", "a
 
 
 @pytest.mark.parametrize("name", SAMPLES)
-def test_truncated_empty_and_misnamed_files_are_refused(B, tmp_path, name):
+def test_truncated_empty_and_misnamed_files_are_refused(B, tmp_path, name, keeping):
     path = write_sample(tmp_path / name, B)
     assert_allclose(dense(path), B, rtol=1e-15)
     content = path.read_bytes()
@@ -171,7 +200,7 @@ def test_truncated_empty_and_misnamed_files_are_refused(B, tmp_path, name):
 
 
 @pytest.mark.parametrize("name", ["plain.npz", "packed.npz"])
-def test_a_flipped_bit_in_an_archive_is_noticed(B, tmp_path, name):
+def test_a_flipped_bit_in_an_archive_is_noticed(B, tmp_path, name, keeping):
     content = bytearray(write_sample(path := tmp_path / name, B).read_bytes())
     content[zipfile.ZipFile(path).getinfo("data.npy").header_offset + 1000] ^= 1
     path.write_bytes(content)
@@ -190,7 +219,7 @@ def test_a_flipped_bit_in_an_archive_is_noticed(B, tmp_path, name):
         ("indptr", 0, 1, "start at 0"),
     ],
 )
-def test_broken_structure_in_a_file(B, tmp_path, layout, array, position, value, message):
+def test_broken_structure_in_a_file(B, tmp_path, layout, array, position, value, message, keeping):
     A = scipy.sparse.csr_array(B).asformat(layout)
     parts = {"indices": A.indices.astype(np.int64), "indptr": A.indptr.copy(), "data": A.data}
     parts[array][position] = value

@@ -1,6 +1,7 @@
 """Every way of holding a matrix in memory gives one answer, and every broken one a clear error."""
 
 import tracemalloc
+import warnings
 
 import numpy as np
 import pandas as pd
@@ -147,6 +148,26 @@ def test_broken_structure_is_refused(B, call, form, array, position, value, mess
 def test_what_is_not_a_matrix_is_refused(call, X, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call(X)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.int64, np.float64])
+def test_max_memory_counts_the_copy_of_csc_input(dtype):
+    X = scipy.sparse.csc_array(np.ones((1000, 100), dtype))
+    with pytest.raises(MemoryError, match="Converting X from CSC to CSR"):
+        dimfold.column_stats(X, max_memory=X.data.nbytes + X.indices.nbytes - 1)
+    assert_array_equal(dimfold.column_stats(X, max_memory="2MB").count, 1000)
+
+
+@pytest.mark.parametrize("n_threads", [1, 2])
+@pytest.mark.parametrize("form", [np.asarray, csr])
+def test_column_stats_overflow_without_a_warning(form, n_threads):
+    X = np.ones((40_000, 20))
+    X[::2] = -1
+    with warnings.catch_warnings(action="error"):
+        for huge in (X * 1e200, (X * 1e30).astype(np.float32)):
+            assert np.isinf(dimfold.column_stats(form(huge), n_threads=n_threads).variance).all()
+        with pytest.raises(ValueError, match="overflows float64"):
+            dimfold.column_stats(form(abs(X) * 6e303), n_threads=n_threads)
 
 
 def test_out_is_checked_and_filled(B):

@@ -16,13 +16,11 @@ class _FixedSeed(np.random.SeedSequence):
 
 
 _FIXED_SEED = _FixedSeed(0x5EED)
-# The built-in types come first, because a test against an abstract class is slow.
-_FLAGS, _INTEGERS, _REALS = (bool, np.bool_), (int, Integral), (float, int, Real)
 
 
 def check_integer(name: str, value: Any, low: int = 1, high: int | None = None, why: str = "") -> int:
     """Return ``value`` as an int in ``low..high``. ``why`` says where ``high`` comes from."""
-    if isinstance(value, bool) or not isinstance(value, _INTEGERS):
+    if isinstance(value, bool) or not isinstance(value, Integral):
         raise TypeError(f"{name} must be an integer, not {value!r}.")
     number = int(value)
     if number < low or (high is not None and number > high):
@@ -33,7 +31,7 @@ def check_integer(name: str, value: Any, low: int = 1, high: int | None = None, 
 
 def check_real(name: str, value: Any, low: float = -math.inf, high: float = math.inf, *, strict: bool = False) -> float:
     """Return ``value`` as a finite float from ``low`` to ``high``; ``strict`` excludes both ends."""
-    if isinstance(value, bool) or not isinstance(value, _REALS):
+    if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"{name} must be a number, not {value!r}.")
     number = float(value)
     if not (math.isfinite(number) and (low < number < high if strict else low <= number <= high)):
@@ -48,7 +46,7 @@ def check_choice(name: str, value: Any, choices: Collection[str | None]) -> None
 
 
 def check_flag(name: str, value: Any) -> bool:
-    if not isinstance(value, _FLAGS):
+    if not isinstance(value, (bool, np.bool_)):
         raise TypeError(f"{name} must be True or False, not {value!r}.")
     return bool(value)
 
