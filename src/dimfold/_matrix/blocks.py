@@ -35,7 +35,8 @@ class SparseBlock(NamedTuple):
 
     @classmethod
     def of(cls, indptr: np.ndarray, indices: np.ndarray, data: np.ndarray, n_columns: int) -> "SparseBlock":
-        indptr, indices, data = map(read_only, map(np.ascontiguousarray, (indptr, indices, data)))
+        indptr = read_only(np.ascontiguousarray(indptr))
+        indices, data = read_only(np.ascontiguousarray(indices)), read_only(np.ascontiguousarray(data))
         return cls(indptr, indices, data, (len(indptr) - 1, int(n_columns)))
 
     @property

@@ -107,7 +107,7 @@ def _check_pointers(X: Any, n_major: int, name: str) -> None:
         _broken(name, "indptr and indices must hold integers")
     if indptr.shape != (n_major + 1,) or indptr.item(0) != 0:
         _broken(name, f"indptr must have {n_major + 1} entries and start at 0")
-    if np.count_nonzero(falls := indptr[1:] < indptr[:-1]):
+    if 1 in (falls := indptr[1:] < indptr[:-1]).tobytes():  # any() is slow to start
         _broken(name, f"indptr decreases after position {falls.argmax()}")
     if indices.ndim != 1 or indptr.item(-1) > min(len(indices), len(X.data)):
         _broken(name, f"indptr ends at {indptr[-1]}, past the end of indices or data")

@@ -18,10 +18,10 @@ _MOST_OUTPUT_AT_ONCE = 4 * HUGE_PAGE
 
 def shared_map(array: Any) -> mmap.mmap | None:
     """The file mapping behind ``array``, if its pages can be dropped: those of a copy-on-write map cannot."""
-    while isinstance(array, np.ndarray):
-        if isinstance(array, np.memmap) and isinstance(array.base, mmap.mmap):
-            return array.base if array.mode != "c" and hasattr(mmap, "MADV_DONTNEED") else None
-        array = array.base
+    while isinstance(array, np.ndarray) and (base := array.base) is not None:
+        if isinstance(base, mmap.mmap) and isinstance(array, np.memmap):
+            return base if array.mode != "c" and hasattr(mmap, "MADV_DONTNEED") else None
+        array = base
     return None
 
 
