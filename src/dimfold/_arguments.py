@@ -46,7 +46,7 @@ def check_choice(name: str, value: Any, choices: Collection[str | None]) -> None
 
 
 def check_flag(name: str, value: Any) -> bool:
-    if not isinstance(value, bool | np.bool_):
+    if not isinstance(value, (bool, np.bool_)):
         raise TypeError(f"{name} must be True or False, not {value!r}.")
     return bool(value)
 
