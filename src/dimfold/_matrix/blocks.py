@@ -1,6 +1,5 @@
 """Row blocks: the pieces of a matrix that functions are applied to."""
 
-import copy
 import functools
 import itertools
 from bisect import bisect_left
@@ -17,7 +16,6 @@ DENSE_BLOCK_ENTRIES = 1 << 17
 IN_PLACE_BLOCK_ENTRIES = 1 << 23
 # The CPU mostly fails to foresee where a sparse row ends, which costs as much as this many entries.
 _ROW_WEIGHT = 6
-_NO_ROWS: Any = scipy.sparse.csr_array((0, 0))
 _PARTS: dict[int, np.dtype] = {8: np.dtype(np.float32), 16: np.dtype(np.float64)}
 
 
@@ -60,9 +58,8 @@ Block: TypeAlias = SparseBlock | np.ndarray
 
 
 def csr_view(indptr: np.ndarray, indices: np.ndarray, data: np.ndarray, n_columns: int, index_type: np.dtype) -> Any:
-    """The parts are assigned, because the constructor is slow and would copy a small view of a large array."""
-    rows = copy.copy(_NO_ROWS)
-    rows._shape = (len(indptr) - 1, int(n_columns))
+    """The arrays are assigned, because the constructor would copy a small view of a large array."""
+    rows = scipy.sparse.csr_array((len(indptr) - 1, n_columns), dtype=data.dtype)
     rows.indptr, rows.indices = indptr.astype(index_type, copy=False), indices.astype(index_type, copy=False)
     rows.data = data
     return rows
