@@ -20,6 +20,7 @@ from dimfold._kernels.job import Job
 from dimfold._matrix.checks import sparse_rows
 from dimfold._matrix.formats.opening import open_matrix
 from dimfold._matrix.inputs import as_matrix
+from dimfold._matrix.statistics import column_stats
 from dimfold._operators.matrix import MatrixOperator
 from dimfold._operators.panels import PanelledColumns
 from dimfold._operators.products import STEP_WIDTHS
@@ -94,6 +95,7 @@ def _rehearse_fits(dtype: Any, index_dtype: Any) -> None:
     for X in (tall, thin, wide, values):
         for solver in ("lanczos", "covariance"):
             _rehearse_transform(PCA(solver=solver, n_components=2).fit(X), dtype, index_dtype)
+    column_stats(tall)
     eigh(_with_indices(wide @ tall, index_dtype), 2)
     for options in (
         {"nonzeros": 8},

@@ -46,8 +46,9 @@ def min_dim(
 
     ``rule="exact"`` is the least for which the union bound keeps all pairs of ``n_samples`` points with probability
     ``confidence``. With ``share``, it is the least at which that share of the pairs is expected to fail, however many
-    there are. ``"dasgupta-gupta"`` and ``"frankl-maehara"`` are the classic bounds, which have no stated confidence.
-    No rule involves the number of features: an answer that is not below it offers no reduction.
+    there are; ``confidence`` then plays no part. ``"dasgupta-gupta"`` and ``"frankl-maehara"`` are the classic bounds,
+    which have no stated confidence. No rule involves the number of features: an answer that is not below it offers no
+    reduction.
     """
     n_samples, eps = check_integer("n_samples", n_samples, 1, 2**128), check_eps(eps)
     check_choice("rule", rule, _RULES)
