@@ -67,7 +67,7 @@ def test_an_operator_of_any_size(factor):
 @pytest.mark.parametrize("phase", [1, 1j])
 def test_rounding_errors_of_single_precision_are_cured_without_a_second_run(which, phase):
     def rounded_badly(*arguments):
-        (vectors,), converged = iterate(*arguments)
+        (vectors,), converged, _ = iterate(*arguments)
         return Outcome((vectors + 4e-6 * phase * rng.standard_normal(vectors.shape) / 40,), converged)
 
     rng = np.random.default_rng(0)
