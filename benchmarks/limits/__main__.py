@@ -6,9 +6,10 @@ from benchmarks.cases import all_cases
 from benchmarks.limits import rows
 from benchmarks.workloads import Unavailable
 
-# The cases that fall short of their goals, each with the function that makes its row.
+# The cases that fall short of their goals in some runs, each with the function that makes its row.
 ROWS = {
     **{f"pca/{name}": rows.of_call for name in ("tall", "flat", "cells", "text", "gcide", "pbmc")},
+    "truncated-svd/gcide": rows.of_call,
     **{f"svd/{name}": rows.of_call for name in ("gcide", "illc1850", "wrld", "mhd1280b")},
     **{f"eigh/{name}": rows.of_call for name in ("graph", "mhd1280b", "cora", "cora-smallest")},
     **dict.fromkeys(("projection/signs", "projection/gaussian", "incomplete/rank-10", "files/flat"), rows.of_call),
