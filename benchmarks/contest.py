@@ -54,7 +54,7 @@ def best_of_turns(entrants: list[Entrant], turns: Turns) -> list[Measurement]:
     running = [
         (again, own)
         for (first, again), own in zip(entrants, times, strict=True)
-        if again and first.seconds < ONE_RUN_OVER_SECONDS
+        if first.seconds < ONE_RUN_OVER_SECONDS
     ]
     affordable = turns.seconds / (sum(own[0] for _, own in running) or math.inf)
     for _ in range(int(min(max(turns.least, affordable), turns.most))):

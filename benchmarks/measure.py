@@ -32,8 +32,8 @@ class Entrant(NamedTuple):
     """A contender after its first run."""
 
     first: Measurement
-    again: Callable[[], float] | None
-    """The seconds of another run, if it can have one."""
+    again: Callable[[], float]
+    """The seconds of another run."""
 
 
 def status_megabytes(status: str, field: str) -> float:
@@ -129,7 +129,6 @@ def run_script(script: Script, data: Any) -> Measurement:
 
 
 def enter_script(script: Script, data: Any) -> Entrant:
-    if script.empty_cache:
-        return Entrant(run_script(script, data), None)
-    run_script(script, data)  # fills the cache
+    if not script.empty_cache:
+        run_script(script, data)  # fills the cache
     return Entrant(run_script(script, data), lambda: run_script(script, data).seconds)

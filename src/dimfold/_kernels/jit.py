@@ -15,8 +15,15 @@ import numpy as np
 from numba.core.compiler_lock import global_compiler_lock
 
 from dimfold._kernels.cache import KernelCache
+from dimfold._kernels.pipeline import KernelCompiler
 
-_FLAGS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
+_FLAGS = {
+    "nogil": True,
+    "error_model": "numpy",
+    "no_cfunc_wrapper": True,
+    "_nrt": False,
+    "pipeline_class": KernelCompiler,
+}
 
 # A child that was forked while another thread compiled would wait for the compiler for ever, so fork waits instead.
 if hasattr(os, "register_at_fork"):

@@ -23,8 +23,8 @@ from dimfold._kernels.aligned import CACHE_LINE
 from dimfold._kernels.vector_type import INT32, Vector, broadcast, coerce, shuffle
 
 
-def lanes(count: int) -> tuple[int, ...]:
-    return (0,) * count
+def lanes(count: int) -> tuple[None, ...]:
+    return (None,) * count  # unlike numbers, these need no code to cross from Python
 
 
 @functools.cache
@@ -174,20 +174,11 @@ def store_ends(array: Any, offset: Any, n: Any, vector: Any) -> Any:
 
 
 @_operation
-def narrows(array: Any, vector: Any) -> Any:
-    """Whether ``array`` holds doubles and ``vector`` singles, as a constant."""
-    answer = array.dtype == types.float64 and vector.dtype == types.float32
-    return types.boolean, lambda context, *_: context.get_constant(types.boolean, answer)
-
-
-@_operation
 def load_singles(array: Any, offset: Any) -> Any:
-    """Four doubles as a tuple of singles, rounded in one instruction. For other arrays it compiles but must not run."""
+    """Four doubles as a tuple of singles, rounded in one instruction."""
     result = UniTuple(types.float32, 4)
 
     def emit(context: Any, builder: Any, a: Any, at: Any) -> Any:
-        if array.dtype != types.float64:
-            return context.get_constant_undef(result)
         doubles = builder.load(_address(context, builder, array, a, offset, at, 4), align=1)
         singles = builder.fptrunc(doubles, ir.VectorType(ir.FloatType(), 4))
         return context.make_tuple(builder, result, [builder.extract_element(singles, INT32(i)) for i in range(4)])

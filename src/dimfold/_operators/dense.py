@@ -116,7 +116,7 @@ def suits(rows: np.ndarray, vectors: np.ndarray) -> bool:
     return is_by_rows(rows) or (is_by_columns and keeps_digits and min(rows.shape) >= _SHORTEST_BY_COLUMNS)
 
 
-def _lanes(vectors: np.ndarray) -> tuple[int, ...]:
+def _lanes(vectors: np.ndarray) -> tuple[None, ...]:
     return simd.lanes(4 if vectors.shape[1] <= 4 else min(8, simd.register_bytes() // vectors.itemsize))
 
 

@@ -6,6 +6,9 @@ numbers. Kernels see complex vectors as (real, imaginary) pairs, and take ``len(
 These kernels wait on memory, not on arithmetic. The CPU stops reading ahead in the matrix while it scatters, so they
 ask for the coming rows themselves. Where the vectors are too large for the cache (``far``), they also ask for the runs
 that they will need next.
+
+Rounding an entry to single precision costs as much as using it, unless four are rounded together (``rounds``). Where
+nothing is rounded that argument is None, not False, so that Numba does not compile the loop.
 """
 
 import functools
@@ -82,12 +85,6 @@ def _joined(data: Any, total: Any, other: Any) -> Any:
 
 
 @kernel(inline=True)
-def _end_of_fours(data: Any, first: int, end: int, run: Any) -> int:
-    """Rounding an entry costs as much as using it, unless four are rounded together."""
-    return end - ((end - first) & 3) if simd.narrows(data, run) else first
-
-
-@kernel(inline=True)
 def _next_four(row: Any, entry: int, array: Any, column: int, n: Any, like: Any, fetches: bool) -> Any:
     """The values of four entries, rounded. It also asks for as many coming runs of ``array``."""
     if fetches:
@@ -107,15 +104,16 @@ def _gather_entry(
 
 
 @kernel(inline=True)
-def _gather(row: Any, weights: Any, V: Any, column: int, n: Any, total: Any, like: Any, far: bool) -> Any:
+def _gather(row: Any, weights: Any, V: Any, column: int, n: Any, total: Any, like: Any, rounds: Any, far: bool) -> Any:
     """``total`` plus a row times columns of ``V``, from ``column`` on: ``n`` of them, or for None a whole vector."""
     indices, data, first, end = row
     sums, fetches = (total, total - total), far & (end + _RUNS_AHEAD <= len(indices))
-    middle = _end_of_fours(data, first, end, total)
-    for entry in range(first, middle, 4):
-        values = _next_four(row, entry, V, column, n, like, fetches)
-        for step in range(4):
-            sums = _gather_entry(row, entry + step, values[step], weights, V, column, n, sums, like)
+    middle = first if rounds is None else end - ((end - first) & 3)
+    if rounds is not None:
+        for entry in range(first, middle, 4):
+            values = _next_four(row, entry, V, column, n, like, fetches)
+            for step in range(4):
+                sums = _gather_entry(row, entry + step, values[step], weights, V, column, n, sums, like)
     for entry in range(middle, end):
         if fetches:
             _fetch_run(V, indices, entry, column, n, like)
@@ -130,14 +128,16 @@ def _scatter_entry(indices: Any, entry: int, value: Any, run: Any, W: Any, colum
 
 
 @kernel(inline=True)
-def _scatter(row: Any, run: Any, W: Any, column: int, like: Any, far: bool) -> None:
+def _scatter(row: Any, run: Any, W: Any, column: int, like: Any, rounds: Any, far: bool) -> None:
     """Add a row's conjugate transpose times ``run`` to ``W``, from ``column`` on."""
     indices, data, first, end = row
-    fetches, middle = far & (end + _RUNS_AHEAD <= len(indices)), _end_of_fours(data, first, end, run)
-    for entry in range(first, middle, 4):
-        values = _next_four(row, entry, W, column, None, like, fetches)
-        for step in range(4):
-            _scatter_entry(indices, entry + step, values[step], run, W, column)
+    fetches = far & (end + _RUNS_AHEAD <= len(indices))
+    middle = first if rounds is None else end - ((end - first) & 3)
+    if rounds is not None:
+        for entry in range(first, middle, 4):
+            values = _next_four(row, entry, W, column, None, like, fetches)
+            for step in range(4):
+                _scatter_entry(indices, entry + step, values[step], run, W, column)
     for entry in range(middle, end):
         if fetches:
             _fetch_run(W, indices, entry, column, None, like)
@@ -164,7 +164,7 @@ def _gather_short(indptr: Any, indices: Any, data: Any, i: int, V: Any, bias: An
 
 @kernel
 def _csr_multiply(
-    indptr: Any, indices: Any, data: Any, weights: Any, V: Any, bias: Any, out: Any, like: Any, far: bool
+    indptr: Any, indices: Any, data: Any, weights: Any, V: Any, bias: Any, out: Any, like: Any, rounds: Any, far: bool
 ) -> None:
     width = out.shape[1]
     if weights is None and width == len(like) <= 16 and not far and _has_short_rows(indptr):
@@ -177,23 +177,25 @@ def _csr_multiply(
         for start in range(0, width, len(like)):
             column = max(0, min(start, width - len(like) // 2))  # a short last run repeats some columns
             n = min(width - column, len(like))
-            run = _gather(row, weights, V, column, n, _load_run(bias, column, n, like), like, far)
+            run = _gather(row, weights, V, column, n, _load_run(bias, column, n, like), like, rounds, far)
             _store_run(out, i * width + column, n, run, like)
 
 
 @kernel
-def _csr_add_adjoint(indptr: Any, indices: Any, data: Any, U: Any, W: Any, like: Any, far: bool) -> None:
+def _csr_add_adjoint(indptr: Any, indices: Any, data: Any, U: Any, W: Any, like: Any, rounds: Any, far: bool) -> None:
     width = U.shape[1]
     for i in range(len(indptr) - 1):
         row = (indices, data, np.intp(indptr[i]), np.intp(indptr[i + 1]))
         _fetch_rows(*row)
         for column in range(0, width, len(like)):
             run = simd.load_first(U, i * width + column, min(width - column, len(like)), like)
-            _scatter(row, run, W, column, like, far)
+            _scatter(row, run, W, column, like, rounds, far)
 
 
 @kernel
-def _csr_add_gram(indptr: Any, indices: Any, data: Any, V: Any, bias: Any, W: Any, like: Any, far: bool) -> None:
+def _csr_add_gram(
+    indptr: Any, indices: Any, data: Any, V: Any, bias: Any, W: Any, like: Any, rounds: Any, far: bool
+) -> None:
     sums = V.size
     if V.shape[1] == len(like) and not far and _has_short_rows(indptr):
         total = simd.load(W, sums, like)
@@ -216,22 +218,23 @@ def _csr_add_gram(indptr: Any, indices: Any, data: Any, V: Any, bias: Any, W: An
         for column in range(0, V.shape[1], len(like)):
             for i in range(top, bottom):
                 row = (indices, data, np.intp(indptr[i]), np.intp(indptr[i + 1]))
-                run = _gather(row, None, V, column, None, simd.load(bias, column, like), like, far)
+                run = _gather(row, None, V, column, None, simd.load(bias, column, like), like, rounds, far)
                 _fetch_rows(*row)
                 simd.store(runs, (i - top) * len(like), run)
                 simd.store(W, sums + column, simd.load(W, sums + column, like) + run)
             for i in range(top, bottom):
                 row = (indices, data, np.intp(indptr[i]), np.intp(indptr[i + 1]))
-                _scatter(row, simd.load(runs, (i - top) * len(like), like), W, column, like, far)
+                _scatter(row, simd.load(runs, (i - top) * len(like), like), W, column, like, rounds, far)
 
 
 @functools.cache
-def _lanes_for(n_reals: int, most: int = 16) -> tuple[int, ...]:
+def _lanes_for(n_reals: int, most: int = 16) -> tuple[None, ...]:
     return simd.lanes(min(most, max(_FEWEST_LANES, 1 << (n_reals - 1).bit_length())))
 
 
-def _is_far(vectors: np.ndarray) -> bool:
-    return vectors.nbytes > CACHE_BYTES
+def _manner(block: SparseBlock, sums: np.ndarray, vectors: np.ndarray) -> tuple[bool | None, bool]:
+    """The kernels' ``rounds`` and ``far``, for real ``sums``."""
+    return (sums.itemsize == 4 and block.data.dtype.char == "d") or None, vectors.nbytes > CACHE_BYTES
 
 
 @functools.cache
@@ -264,7 +267,8 @@ def multiply(
     if isinstance(block, SparseBlock):
         V, bias, reals = read_only(as_reals(V)), read_only(as_reals(bias)), as_reals(out)
         like = _lanes_for(reals.shape[1], most=simd.register_bytes())  # eight registers of doubles
-        _csr_multiply(*block[:3], None if weights is None else read_only(weights), V, bias, reals, like, _is_far(V))
+        weights = None if weights is None else read_only(weights)
+        _csr_multiply(*block[:3], weights, V, bias, reals, like, *_manner(block, bias, V))
     else:
         block = block if weights is None else np.multiply(block, weights, out=np.empty(block.shape, block.dtype))
         if dense.suits(block, V) and out.dtype == V.dtype:
@@ -282,7 +286,7 @@ def add_adjoint(W: np.ndarray, block: Block, _: int, U: np.ndarray) -> None:
     """``W += block' @ U``. For sparse rows ``W`` is padded."""
     if isinstance(block, SparseBlock):
         U = read_only(as_reals(U))
-        _csr_add_adjoint(*block[:3], U, as_reals(W), _lanes_for(U.shape[1]), _is_far(W))
+        _csr_add_adjoint(*block[:3], U, as_reals(W), _lanes_for(U.shape[1]), *_manner(block, U, W))
     elif dense.suits(block, U):
         dense.add_adjoint(W, block, U)
     else:
@@ -296,8 +300,8 @@ def add_gram(V: np.ndarray, bias: np.ndarray, W: np.ndarray, block: Block, first
     Each sparse row is read once, and T never exists. For sparse rows ``V``, ``bias`` and ``W`` are padded.
     """
     if isinstance(block, SparseBlock):
-        V = read_only(as_reals(V))
-        _csr_add_gram(*block[:3], V, as_reals(bias), as_reals(W), _lanes_for(V.shape[1]), _is_far(V))
+        V = as_reals(V)
+        _csr_add_gram(*block[:3], V, as_reals(bias), as_reals(W), _lanes_for(V.shape[1]), *_manner(block, V, V))
     elif dense.suits(block, V) and dense.is_by_rows(block):
         dense.add_gram(V, bias, W, block)
     else:

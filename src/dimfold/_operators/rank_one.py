@@ -47,7 +47,7 @@ def _subtract_outer(block: np.ndarray, left: Any, right: np.ndarray, like: Any) 
                     block[row, column + lane] = simd.lane(run, lane)
 
 
-def _lanes(block: np.ndarray) -> tuple[int, ...]:
+def _lanes(block: np.ndarray) -> tuple[None, ...]:
     return simd.lanes(4 if block.shape[1] <= 4 else 8)
 
 

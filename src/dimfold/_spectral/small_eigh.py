@@ -70,7 +70,7 @@ def _tridiagonalise(work: Any, reals: Any, n: int, diagonal: Any, beside: Any, p
     diagonal[0] = work[0, 0].real
 
 
-@kernel
+@kernel(inline=True)
 def _diagonalise(diagonal: np.ndarray, beside: np.ndarray, vectors: np.ndarray) -> bool:
     """Turn ``diagonal`` into the eigenvalues, and the identity in ``vectors`` into their vectors as rows."""
     n, length = vectors.shape

@@ -22,7 +22,7 @@ def _four(array: Any, row: int, column: int) -> Any:
     return array[row, column], array[row, column + 1], array[row, column + 2], array[row, column + 3]
 
 
-@kernel
+@kernel(inline=True)
 def _subtract(tile: Any, first: int, block: int, end: int, coefficients: Any, sums: Any, like: Any) -> None:
     """Vectors ``block:end`` lose their combinations of vectors ``first:block``, summed apart to round only once."""
     length = tile.shape[1]
@@ -55,7 +55,7 @@ def _add_totals(products: Any, row: int, column: int, factor: Any, sums: Any) ->
     products[row, column + 3] += factor * simd.total(sums[3])
 
 
-@kernel
+@kernel(inline=True)
 def _measure(tile: Any, first: int, block: int, end: int, products: Any, like: Any, i: Any) -> None:
     """Add the inner products of vectors ``first:end`` with vectors ``block:end``.
 
@@ -79,7 +79,7 @@ def _measure(tile: Any, first: int, block: int, end: int, products: Any, like: A
             _add_totals(products, row + 1 if i is None else row, column, 1.0 if i is None else i, lower)
 
 
-@kernel
+@kernel(inline=True)
 def _factorise(products: Any, block: int, width: int, factor: Any, divider: Any) -> float:
     """Cholesky's factor of the block's final inner products, into rows ``block:`` of ``factor``.
 
@@ -115,7 +115,7 @@ def _factorise(products: Any, block: int, width: int, factor: Any, divider: Any)
     return growth
 
 
-@kernel
+@kernel(inline=True)
 def _transpose(source: Any, target: Any, starts: Any, steps: Any, shape: Any, is_complex: bool) -> None:
     """Copy a matrix of ``shape`` to its transpose. ``starts`` and the rows' ``steps`` count reals, in either array."""
     n_rows, n_columns = shape
@@ -133,7 +133,7 @@ def _transpose(source: Any, target: Any, starts: Any, steps: Any, shape: Any, is
                 simd.store(target, to + row, simd.load(source, at + column, _ONE))
 
 
-@kernel
+@kernel(inline=True)
 def _normalise(reals: Any, block: int, width: int, divider: Any, like: Any) -> None:
     """Each vector is made from those just finished. Multiplying by the inverse would break ``block = Q R``."""
     length = reals.shape[1]
