@@ -3,6 +3,9 @@
 Householder reflections make the matrix real and tridiagonal, and the QL method with implicit shifts finishes. All the
 work adds multiples of rows to rows, so rows are padded to whole SIMD vectors. ``reals`` is the same memory as an array,
 with complex numbers as pairs.
+
+``work`` has n rows for the matrix, n for its eigenvectors as columns, one to spare and one for the phases. Both squares
+are upside down: the caller's matrix has its large values first, and QL keeps more digits if they come last.
 """
 
 import math
@@ -42,10 +45,24 @@ def _combine_rows(work: Any, reals: Any, target: int, factors: int, first: int, 
         simd.store(reals, target * reals.shape[1] + x, total + other)
 
 
-@kernel(inline=True)
-def _tridiagonalise(work: Any, reals: Any, n: int, diagonal: Any, beside: Any, phases: Any) -> None:
-    """From the last row up. Row m is left holding the conjugate of its reflector, whose squared norm is 2 or 0."""
-    parts, spare = reals.shape[1] // work.shape[1], 2 * n
+@kernel
+def _tridiagonalise(matrix: Any, work: Any, reals: Any, diagonal: Any, beside: Any) -> float:
+    """In units of the largest entry, which it returns: 0 if that is out of range.
+
+    It goes from the last row up. Row m is left holding the conjugate of its reflector, whose squared norm is 2 or 0.
+    """
+    n, unit = len(diagonal), 0.0
+    for i in range(n):
+        for j in range(i + 1):
+            unit = max(unit, abs(matrix[i, j].real), abs(matrix[i, j].imag))
+    if not 1e-300 < unit < 1e300:
+        return 0.0
+    for i in range(n):
+        work[n - 1 - i, n - 1 - i] = matrix[i, i].real * (1 / unit)  # reflections would spread an imaginary error
+        for j in range(i):
+            entry = matrix[i, j] * (1 / unit)
+            work[n - 1 - i, n - 1 - j], work[n - 1 - j, n - 1 - i] = entry, simd.conjugate(entry)
+    parts, spare, phases = reals.shape[1] // work.shape[1], 2 * n, work[2 * n + 1]
     phases[n - 1] = 1
     for m in range(n - 1, 0, -1):
         diagonal[m], work[m, m] = work[m, m].real, 0
@@ -68,12 +85,15 @@ def _tridiagonalise(work: Any, reals: Any, n: int, diagonal: Any, beside: Any, p
             _add_row(reals, j, -simd.conjugate(work[m, j]), spare, parts * m)
             _add_row(reals, j, -simd.conjugate(work[spare, j]), m, parts * m)
     diagonal[0] = work[0, 0].real
+    return unit
 
 
-@kernel(inline=True)
+@kernel
 def _diagonalise(diagonal: np.ndarray, beside: np.ndarray, vectors: np.ndarray) -> bool:
-    """Turn ``diagonal`` into the eigenvalues, and the identity in ``vectors`` into their vectors as rows."""
+    """Turn ``diagonal`` into the eigenvalues, and the zeros in ``vectors`` into their vectors as rows."""
     n, length = vectors.shape
+    for i in range(n):
+        vectors[i, i] = 1
     first = 0
     for _ in range(40 * n):
         last = first
@@ -106,45 +126,27 @@ def _diagonalise(diagonal: np.ndarray, beside: np.ndarray, vectors: np.ndarray) 
 
 
 @kernel
-def _decompose(matrix: Any, work: Any, reals: Any, vectors: Any, bands: Any) -> bool:
-    """``work`` has n rows for the matrix, n for its eigenvectors as columns, and two to spare.
-
-    Both are upside down: ``matrix`` has its large values first, and QL keeps more digits if they come last.
-    """
-    n, unit = len(vectors), 0.0
+def _transform_back(work: Any, reals: Any, vectors: Any) -> None:
+    """From the eigenvectors of the tridiagonal matrix to those of the whole one."""
+    n = len(vectors)
     for i in range(n):
-        for j in range(i + 1):
-            unit = max(unit, abs(matrix[i, j].real), abs(matrix[i, j].imag))
-    if not 1e-300 < unit < 1e300:
-        return False
-    for i in range(n):
-        vectors[i, i] = 1
-        work[n - 1 - i, n - 1 - i] = matrix[i, i].real * (1 / unit)  # reflections would spread an imaginary error
-        for j in range(i):
-            entry = matrix[i, j] * (1 / unit)
-            work[n - 1 - i, n - 1 - j], work[n - 1 - j, n - 1 - i] = entry, simd.conjugate(entry)
-    phases, diagonal = work[2 * n + 1], bands[0]
-    _tridiagonalise(work, reals, n, diagonal, bands[1], phases)
-    if not _diagonalise(diagonal, bands[1], vectors):
-        return False
-    for i in range(n):
-        diagonal[i] *= unit
         for j in range(n):
-            work[n + i, j] = phases[i] * vectors[j, i]
+            work[n + i, j] = work[2 * n + 1, i] * vectors[j, i]
     for m in range(1, n):
         _combine_rows(work, reals, 2 * n, m, n, m, reals.shape[1])
         for j in range(m):
             _add_row(reals, n + j, -simd.conjugate(work[m, j]), 2 * n, reals.shape[1])
-    return True
 
 
 def eigenpairs(matrix: np.ndarray, n: int) -> tuple[np.ndarray, np.ndarray]:
     """As ``np.linalg.eigh(matrix[:n, :n])``, but in no order. ``matrix`` is C-contiguous."""
     if n <= _LARGEST:
         length = -(-n // len(_LANES)) * len(_LANES)
-        work, bands = np.zeros((2 * n + 2, length), matrix.dtype), np.zeros((2, n))
-        if _decompose(matrix, work, as_reals(work), np.zeros((n, length)), bands):
-            return bands[0], work[2 * n - 1 : n - 1 : -1, :n].copy()
+        work, values, beside = np.zeros((2 * n + 2, length), matrix.dtype), np.zeros(n), np.zeros(n)
+        reals, vectors = as_reals(work), np.zeros((n, length))
+        if (unit := _tridiagonalise(matrix, work, reals, values, beside)) and _diagonalise(values, beside, vectors):
+            _transform_back(work, reals, vectors)
+            return values * unit, work[2 * n - 1 : n - 1 : -1, :n].copy()
     return lapack(np.linalg.eigh, matrix[:n, :n])
 
 
