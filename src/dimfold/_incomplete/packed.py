@@ -17,7 +17,8 @@ from dimfold._kernels.aligned import aligned_zeros
 from dimfold._kernels.jit import kernel
 
 BATCH = 16
-_LANES = simd.lanes(BATCH)
+_LANES, _STRIP = simd.lanes(BATCH), simd.lanes(2 * BATCH)
+_WIDEST_IN_STRIPS, _MOST_BYTES_IN_STRIPS = 192, 24_000_000
 # A pivot below this share of its diagonal entry is rounding error: the unknown is undetermined, and comes out as zero.
 _LEAST_PIVOT = 1e-11
 
@@ -45,17 +46,34 @@ def scratch_for(size: int, dtype: Any) -> np.ndarray:
     return aligned_zeros((record_width(size) + size * size + 3 * size + 2, BATCH), dtype)
 
 
+@kernel(inline=True)
+def _end_of_strips(table: np.ndarray, size: int) -> int:
+    """Up to here, all rows visit one strip of the table before the next, because a strip stays in a nearer cache.
+
+    Wide records, and those of a table beyond all caches, are quicker to read from end to end.
+    """
+    pays = table.shape[1] <= _WIDEST_IN_STRIPS and table.size * table.itemsize <= _MOST_BYTES_IN_STRIPS
+    return size * (size + 1) // 2 & -len(_STRIP) if pays else 0
+
+
 @kernel
 def gather(
     indptr: np.ndarray, indices: np.ndarray, x: np.ndarray, table: np.ndarray, size: int, out: np.ndarray
 ) -> None:
     """``out[i]`` becomes the sum of ``table[j]`` over the entries (i, j), each record's vector weighted by its x."""
     width, n_plain = table.shape[1], size * (size + 1) // 2
+    rest = _end_of_strips(table, size)
+    for at in range(0, rest, len(_STRIP)):
+        for row in range(len(indptr) - 1):
+            strip = simd.zeros(table, _STRIP)
+            for entry in range(np.uintp(indptr[row]), np.uintp(indptr[row + 1])):
+                strip += simd.load(table, np.intp(indices[entry]) * width + at, _STRIP)
+            simd.store(out, row * width + at, strip)
     zero = simd.zeros(table, _LANES)
     places = simd.convert(simd.lane_numbers(_LANES), np.int32)
     for row in range(len(indptr) - 1):
         first, end = np.uintp(indptr[row]), np.uintp(indptr[row + 1])
-        at = 0
+        at = rest
         while at + 4 * BATCH <= n_plain:
             a = b = c = d = zero
             for entry in range(first, end):
@@ -98,13 +116,20 @@ def scatter(
 ) -> None:
     """The transpose of ``gather``: add ``records[i]`` to ``table[j]`` for each entry (i, j), four entries at a time."""
     width, n_plain = table.shape[1], size * (size + 1) // 2
+    rest = _end_of_strips(table, size)
+    for at in range(0, rest, len(_STRIP)):
+        for row in range(len(indptr) - 1):
+            strip = simd.load(records, row * width + at, _STRIP)
+            for entry in range(np.uintp(indptr[row]), np.uintp(indptr[row + 1])):
+                start = np.intp(indices[entry]) * width + at
+                simd.store(table, start, simd.load(table, start, _STRIP) + strip)
     places = simd.convert(simd.lane_numbers(_LANES), np.int32)
     for row in range(len(indptr) - 1):
         end = indptr[row + 1]
         for entry in range(indptr[row], end, 4):
             a, b = _target(indices, x, entry, end, width), _target(indices, x, entry + 1, end, width)
             c, d = _target(indices, x, entry + 2, end, width), _target(indices, x, entry + 3, end, width)
-            for at in range(0, width, BATCH):
+            for at in range(rest, width, BATCH):
                 vector, plain = simd.load(records, row * width + at, _LANES), places < n_plain - at
                 _add(table, a, at, plain, vector)
                 _add(table, b, at, plain, vector)
