@@ -54,31 +54,46 @@ def first_best(values: np.ndarray) -> int:
 
 
 @kernel(inline=True)
-def _sift_down(keys: np.ndarray, positions: np.ndarray, size: int, key: float, position: int) -> None:
-    """Replace the root of a heap that has its least key on top."""
-    at = 0
-    while 2 * at + 1 < size:
-        child = 2 * at + 1
-        child += keys[min(child + 1, size - 1)] < keys[child]
-        if keys[child] >= key:
-            break
-        keys[at], positions[at] = keys[child], positions[child]
-        at = child
-    keys[at], positions[at] = key, position
+def _swap(keys: np.ndarray, positions: np.ndarray, i: int, j: int) -> None:
+    a, b = np.uintp(i), np.uintp(j)
+    keys[a], keys[b], positions[a], positions[b] = keys[b], keys[a], positions[b], positions[a]
+
+
+@kernel(inline=True)
+def _partition(keys: np.ndarray, positions: np.ndarray, end: int, count: int) -> None:
+    """Put the ``count`` largest of ``keys[:end]`` first, ending with their least. No branch waits for a comparison."""
+    first, chance = 0, 1
+    while end - first > 1:
+        chance = chance * 48271 & 0x7FFFFFFF  # a fixed choice of pivot would be slow on some orderly vectors
+        _swap(keys, positions, first + (chance * (end - first) >> 31), end - 1)
+        pivot, middle = keys[end - 1], first
+        for i in range(first, end - 1):
+            is_larger = keys[np.uintp(i)] > pivot
+            _swap(keys, positions, middle, i)
+            middle += is_larger
+        _swap(keys, positions, middle, end - 1)
+        first, end = (middle + 1 if middle < count else first), (middle if middle >= count - 1 else end)
 
 
 @kernel
-def _select(X: np.ndarray, counts: np.ndarray, keys: np.ndarray, positions: np.ndarray, out: np.ndarray) -> None:
-    """Row i keeps ``counts[i % len(counts)]`` entries. ``out`` is zeros to take them, normalised, or has no rows."""
-    slope = TIE / X.shape[1]
+def _select(X: np.ndarray, counts: np.ndarray, all_keys: np.ndarray, positions: np.ndarray, out: np.ndarray) -> None:
+    """Row i keeps ``counts[i % len(counts)]`` entries. ``out`` is zeros to take them, normalised, or has no rows.
+
+    Candidates collect in the row's keys and positions, and are cut down to that count whenever these are full.
+    """
+    length = X.shape[1]
     for row in range(len(X)):
-        x, kept, count = X[row], positions[row], min(counts[row % len(counts)], X.shape[1])
-        for i in range(count):
-            keys[i], kept[i] = -1, i
-        for i in range(len(x)):
-            key = abs(x[i]) * (1 - slope * i)
-            if key > keys[0]:
-                _sift_down(keys, kept, count, key, i)
+        x, keys, kept, count = X[row], all_keys[row], positions[row], min(counts[row % len(counts)], length)
+        n_found, least, i = 0, -math.inf, 0
+        while i < length:
+            while i < length and n_found < len(keys):
+                key = abs(x[np.uintp(i)]) * (1 - TIE / length * i) - _TINY * i  # not even zeros are equal
+                if not key <= least:
+                    keys[np.uintp(n_found)], kept[np.uintp(n_found)] = key, i
+                    n_found += 1
+                i += 1
+            _partition(keys, kept, n_found, count)
+            n_found, least = count, keys[count - 1]
         if len(out):
             squares = 0.0
             for i in range(count):
@@ -86,23 +101,20 @@ def _select(X: np.ndarray, counts: np.ndarray, keys: np.ndarray, positions: np.n
             factor = 1 / math.sqrt(squares) if squares > _TINY else 0.0
             for i in range(count):
                 out[row, kept[i]] = x[kept[i]] * factor
-        else:
-            for size in range(count - 1, 0, -1):
-                weakest = kept[0]
-                _sift_down(keys, kept, size, keys[size], kept[size])
-                kept[size] = weakest
 
 
-def _selected(X: np.ndarray, counts: np.ndarray, out: np.ndarray) -> np.ndarray:
+def _selected(X: np.ndarray, counts: np.ndarray, out: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     flat = np.ascontiguousarray(X, np.float64).reshape(-1, X.shape[-1])
-    positions = np.empty((len(flat), min(max(counts.tolist()), X.shape[-1])), np.intp)
-    _select(read_only(flat), counts, np.empty(positions.shape[1]), positions, out)
-    return positions
+    keys = np.empty((len(flat), min(3 * max(counts.tolist()), X.shape[-1])))
+    _select(read_only(flat), counts, keys, positions := np.empty(keys.shape, np.intp), out)
+    return keys, positions
 
 
 def strongest(X: np.ndarray, count: int) -> np.ndarray:
     """Positions of the ``count`` entries of largest magnitude in each vector, the largest first."""
-    return _selected(X, np.array([count], np.intp), np.empty((0, 0))).reshape(*X.shape[:-1], -1)
+    keys, positions = _selected(X, np.array([count], np.intp), np.empty((0, 0)))
+    order = (-keys[:, :count]).argsort(axis=1)
+    return positions[np.arange(len(keys))[:, None], order].reshape(*X.shape[:-1], -1)
 
 
 def truncated(X: np.ndarray, counts: Any) -> np.ndarray:
