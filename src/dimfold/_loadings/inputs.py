@@ -167,8 +167,8 @@ class Precomputed(Input):
 
     def principal_components(self, goal: Goal) -> tuple[np.ndarray, bool]:
         problem = Hermitian(self._operator, goal, float(self.diagonal.max()))
-        pairs, finished, *_ = solve(problem)
-        return pairs.vectors[0].T, finished and problem.accepts(pairs)
+        solution = solve(problem)
+        return solution.pairs.vectors[0].T, solution.finished and problem.accepts(solution.pairs)
 
     @contextlib.contextmanager
     def restricted(self, features: np.ndarray) -> Iterator[Covariance]:

@@ -269,8 +269,9 @@ def eigh(
             guess = problem.verify((_earlier_vectors(start[1], n, operator, goal),))
         elif start is not None:
             goal.start = _unit_vector(start, n, operator.dtype)
-        pairs, finished, *_ = solve(problem, method, guess)
-        converged = finished and problem.accepts(pairs)
+        solution = solve(problem, method, guess)
+        pairs = solution.pairs
+        converged = solution.finished and problem.accepts(pairs)
 
     order = np.argsort(-np.abs(pairs.values) if which == "magnitude" else -pairs.values, kind="stable")
     eigenvectors = pairs.vectors[0].take(order, axis=1)

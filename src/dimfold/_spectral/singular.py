@@ -196,8 +196,8 @@ def find_triplets(
         goal.job.hold(max(operator.shape) * goal.k * operator.dtype.itemsize, "The long vectors in double precision")
     enough = goal.enough
     solution = _tall_triplets(gram, method, start) if enough is None else _enough_triplets(gram, method, enough)
-    pairs, converged, is_dense, _ = solution
 
+    pairs = solution.pairs
     order = goal.order(pairs.values)
     if not np.array_equal(order, np.arange(len(pairs.values))):
         pairs = pairs.take(order)
@@ -211,6 +211,5 @@ def find_triplets(
             right[~subject.used], right[subject.used] = 0, compact
     if scores is not None and subject.unit != 1:
         scores /= subject.unit
-    return Triplets(
-        pairs.values / subject.unit, pairs.residuals / subject.unit, right, left, scores, converged, is_dense
-    )
+    values, residuals = pairs.values / subject.unit, pairs.residuals / subject.unit
+    return Triplets(values, residuals, right, left, scores, solution.finished, solution.is_dense)

@@ -145,9 +145,9 @@ def solve_formed(problem: Hermitian, matrix: np.ndarray) -> Pairs:
         formed, eigh, eigh_fits = _Formed(matrix, problem), _eigh_cost(problem), job.fits(_eigh_memory(problem))
         with job.holding(matrix.nbytes, purpose):
             if formed.plan().cost < eigh / 2 or not eigh_fits:
-                pairs, finished, *_ = solve_iteratively(formed, None, lambda spent: eigh_fits and spent > eigh)
-                if finished and formed.accepts(pairs):
-                    return pairs
+                solution = solve_iteratively(formed, None, lambda spent: eigh_fits and spent > eigh)
+                if solution.finished and formed.accepts(solution.pairs):
+                    return solution.pairs
     job.require(_eigh_memory(problem), purpose)
     values, vectors = eigenpairs(np.ascontiguousarray(matrix), len(matrix))
     order = goal.order(values)
