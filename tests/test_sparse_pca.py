@@ -15,6 +15,7 @@ from scipy.sparse import csr_array
 
 import dimfold
 from dimfold import SparsePCA
+from dimfold._loadings.vectors import strongest, truncated
 
 SOLVERS = ["auto", "grqi", "rsvd"]
 each_solver = pytest.mark.parametrize("solver", SOLVERS)
@@ -304,6 +305,22 @@ def test_components_past_the_rank_explain_nothing(solver):
 def test_tied_features_keep_the_count_and_the_first_wins(B, solver, count):
     X = np.hstack([B[:, :10], np.tile(5 * B[:, [10]], 4)])
     assert supports_of(SparsePCA(1, nonzeros=count, solver=solver).fit(X)) == [list(range(10, 10 + count))]
+
+
+@given(
+    seed=st.integers(0, 2**32 - 1),
+    length=st.integers(1, 300),
+    count=st.integers(1, 80),
+    arrange=st.sampled_from([np.asarray, np.sort, np.round, np.zeros_like, lambda X: np.sort(abs(X))]),
+)
+def test_the_strongest_entries_are_those_of_a_stable_sort(seed, length, count, arrange):
+    X = arrange(np.random.default_rng(seed).standard_normal((3, length)))
+    order = np.argsort(-abs(X), kind="stable")
+    assert_array_equal(strongest(X, count), order[:, :count])
+
+    counts = np.array([count, 1, 1 + count // 2])
+    kept = X * (order.argsort() < counts[:, None])
+    assert_allclose(truncated(X, counts) * np.linalg.norm(kept, axis=1, keepdims=True), kept, atol=1e-14)
 
 
 def test_a_component_past_the_rank_keeps_unit_length_beside_constant_features():

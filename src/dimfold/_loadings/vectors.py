@@ -79,16 +79,18 @@ def _partition(keys: np.ndarray, positions: np.ndarray, end: int, count: int) ->
 def _select(X: np.ndarray, counts: np.ndarray, all_keys: np.ndarray, positions: np.ndarray, out: np.ndarray) -> None:
     """Row i keeps ``counts[i % len(counts)]`` entries. ``out`` is zeros to take them, normalised, or has no rows.
 
-    Candidates collect in the row's keys and positions, and are cut down to that count whenever these are full.
+    Candidates collect in a row of keys and positions, and are cut down to the count whenever that is full. With an
+    ``out``, all rows use the same one.
     """
     length = X.shape[1]
     for row in range(len(X)):
-        x, keys, kept, count = X[row], all_keys[row], positions[row], min(counts[row % len(counts)], length)
+        x, count = X[row], min(counts[row % len(counts)], length)
+        keys, kept = all_keys[0 if len(out) else row], positions[0 if len(out) else row]
         n_found, least, i = 0, -math.inf, 0
         while i < length:
             while i < length and n_found < len(keys):
                 key = abs(x[np.uintp(i)]) * (1 - TIE / length * i) - _TINY * i  # not even zeros are equal
-                if not key <= least:
+                if not key <= least:  # a NaN too, so that the count is always reached
                     keys[np.uintp(n_found)], kept[np.uintp(n_found)] = key, i
                     n_found += 1
                 i += 1
@@ -105,7 +107,7 @@ def _select(X: np.ndarray, counts: np.ndarray, all_keys: np.ndarray, positions: 
 
 def _selected(X: np.ndarray, counts: np.ndarray, out: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     flat = np.ascontiguousarray(X, np.float64).reshape(-1, X.shape[-1])
-    keys = np.empty((len(flat), min(3 * max(counts.tolist()), X.shape[-1])))
+    keys = np.empty((1 if len(out) else len(flat), min(3 * max(counts.tolist()), X.shape[-1])))
     _select(read_only(flat), counts, keys, positions := np.empty(keys.shape, np.intp), out)
     return keys, positions
 
