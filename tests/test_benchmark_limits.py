@@ -34,3 +34,12 @@ def test_a_projection_counts_a_multiply_add_for_each_entry_and_component(Work, X
     work = Work(X)
     work.count(lambda: dimfold.RandomProjection(64, kind="signs", random_state=0).fit_transform(X))
     assert sum(step.multiply_adds for step in work.steps) == 64 * X.nnz
+
+
+def test_a_cold_start_counts_what_it_compiles(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[1])
+    from benchmarks.case import Case, Script
+    from benchmarks.limits.rows import of_compiling
+
+    script = Script("all_finite(np.ones(3))", "import numpy as np; from dimfold._matrix.checks import all_finite", True)
+    assert of_compiling(Case("", "", script)).note == "1 kernels, 0 inlined"

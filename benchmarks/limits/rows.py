@@ -139,7 +139,7 @@ def of_compiling(case: Case) -> Row:
         script = case.ours._replace(setup=case.ours.setup + COUNT_COMPILED.format(path=counts.name))
         seconds = run_script(script, case.load()).seconds
         n_kernels, n_parts = map(int, counts.read().split())
-    first = Script(f"numba.njit(lambda: None, **{_FLAGS}).compile(())", "import dimfold, numba")
+    first = Script("jit.numba.njit(lambda: None, **jit._FLAGS).compile(())", "from dimfold._kernels import jit")
     parts = {
         "Starting the compiler": min(run_script(first, None).seconds for _ in range(3)),
         "Empty kernels": (n_kernels - 1) * empty() + n_parts * empty(no_cpython_wrapper=True),
