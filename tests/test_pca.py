@@ -316,6 +316,30 @@ def test_lanczos_that_gives_up_for_its_cost_goes_dense_even_with_no_restart_left
     assert residuals(X, model).max() < 1e-6
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(("decay", "solver", "most_passes"), [(1, "lanczos", 12), (0, "covariance", 3)])
+def test_auto_foresees_the_spectrum_of_a_large_dense_matrix(dtype, decay, solver, most_passes):
+    X = (np.random.default_rng(0).standard_normal((16_000, 400)) * np.arange(1.0, 401) ** -decay).astype(dtype)
+    model = dimfold.PCA(3, n_threads=1).fit(X)
+    assert (model.solver_, model.n_passes_ <= most_passes) == (solver, True)
+    variances = np.linalg.eigvalsh(np.cov(X, rowvar=False))[:-4:-1]
+    assert_allclose(model.explained_variance_, variances, rtol=1e-6)
+
+
+def test_auto_keeps_to_the_covariance_where_lanczos_would_need_long_vectors():
+    rng = np.random.default_rng(0)
+    model = dimfold.PCA(3, n_threads=1).fit(rng.standard_normal((16_000, 2)) @ rng.standard_normal((2, 400)))
+    assert model.solver_ == "covariance"
+    assert model.singular_values_[2] == 0
+
+
+def test_a_sample_of_rows_that_misses_all_the_variance_spoils_nothing():
+    X = np.zeros((16_000, 400))
+    X[:5] = np.random.default_rng(0).standard_normal((5, 400))
+    values = np.linalg.svd(X[:5], compute_uv=False)[:3]
+    assert_allclose(dimfold.TruncatedSVD(3, n_threads=1).fit(X).singular_values_, values)
+
+
 def test_ctrl_c_stops_a_fit_that_would_not_end(request):
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))

@@ -99,6 +99,7 @@ LARGE: dict[str, Callable[[], Any]] = {
     "100M-tall": partial(uniform, 4_000_000, 300, 10, 42),
     "100M-text": partial(text, 1_000_000, 200_000, n_tokens=120),
     "dense-100M": partial(dense, 200_000, 500),
+    "dense-noise": lambda: np.random.default_rng(0).standard_normal((30_000, 700)),
 }
 
 

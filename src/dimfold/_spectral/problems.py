@@ -155,6 +155,10 @@ class Hermitian(Problem):
     def dense_memory(self) -> int:
         return 2 * self.operator.shape[1] ** 2 * self.operator.dtype.itemsize + self.work.product_memory(4)
 
+    def miniature(self) -> "Hermitian | None":
+        """A much cheaper problem with a like spectrum and a goal of its own, if there is one."""
+        return None
+
     def _rayleigh_ritz(self, V: np.ndarray, GV: np.ndarray) -> tuple[Pairs, np.ndarray]:
         """Rotate both in place. V need only be nearly orthonormal. Also return the rotation."""
         job = self.goal.job

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from dimfold._matrix.seam import InMemory
 from dimfold._operators.base import Adjoint
 from dimfold._spectral import covariance
 from dimfold._spectral.problems import Gram, Pairs, Singular
@@ -14,6 +15,8 @@ from dimfold._spectral.small_eigh import lapack
 from dimfold._spectral.solver import Solution, count_to_exceed, solve, solve_iteratively
 from dimfold._spectral.subject import Subject
 from dimfold._spectral.tolerance import EPS
+
+_ROWS_PER_SAMPLE = 32
 
 
 @dataclass
@@ -47,6 +50,18 @@ class _Covariance(Gram):
 
     def dense_memory(self) -> int:
         return covariance.gram_matrix_memory(self._matrix)
+
+    def miniature(self) -> Gram | None:
+        """Of some dense rows. A sample of sparse ones would have a far noisier spectrum."""
+        matrix, goal, (n_rows, n) = self._matrix, self.goal, self._matrix.shape
+        n_taken = min(n_rows // _ROWS_PER_SAMPLE, 2 * n)
+        is_enough = n_taken >= max(n / 2, 4 * goal.k)
+        if matrix.is_sparse or not isinstance(matrix, InMemory) or not (is_enough and goal.job.fits(40 * n_taken * n)):
+            return None
+        rng = np.random.default_rng(0)
+        rows = np.asarray(matrix.block)[np.sort(rng.integers(n_rows, size=n_taken))].astype(np.float64, "C", copy=False)
+        own = replace(goal, rng=rng, verbose=False, n_products=0, n_restarts=0)
+        return Gram(self._standardise().operator(InMemory(rows, goal.job)), own, 0.0, wants_left=False)
 
     def verify_formed(self, pairs: Pairs) -> Pairs:
         """No pass is needed if even the worst rounding in the sums leaves the residuals within bounds."""

@@ -24,6 +24,7 @@ _SINGLE_PRECISION_MARGIN = 0.5
 _LEAST_COST_FOR_SINGLE = 2e6
 _WIDEST_SINGLE_RANGE = 3e3
 _RESTARTS_OF_A_STALL = 6
+_LEAST_COST_FOR_MINIATURE = 14e6
 
 
 class Solution(NamedTuple):
@@ -179,20 +180,40 @@ def _dense_route_cost(problem: Hermitian, spent: float = 0) -> float:
     return forming / goal.job.threads_for(forming) + decomposing
 
 
+def _lanczos_cost(problem: Hermitian, dense_cost: float) -> float:
+    """Where a wrong choice would cost much, a run on a miniature tells how many products the spectrum needs."""
+    goal, plan = problem.goal, problem.plan()
+    is_open = plan.cost / 3 < dense_cost < 3 * plan.cost and not problem.is_slow and goal.enough is None
+    if not is_open or dense_cost < _LEAST_COST_FOR_MINIATURE or (small := problem.miniature()) is None:
+        return plan.cost
+    is_single = problem.suits_single_precision() and _gains_by_single(problem, plan)
+    best = problem.plan(single_dtype(plan.dtype)) if is_single else plan
+
+    def cost(chosen: Plan) -> float:
+        n_steps = small.goal.n_products / (2 * plan.width)
+        return n_steps * plan.step_cost * chosen.cost / plan.cost
+
+    with goal.job.holding(8 * math.prod(small.operator.shape), "A sample of the rows"):
+        solution = solve_iteratively(small, None, lambda _: cost(best) > dense_cost)
+    if not (solution.finished and small.accepts(solution.pairs)):  # the dense route resolves small values more cheaply
+        return math.inf
+    first, last = solution.pairs.values[[0, -1]]
+    return cost(best if first < _WIDEST_SINGLE_RANGE * last else plan)
+
+
 def solve(problem: Hermitian, method: str = "auto", guess: Pairs | None = None) -> Solution:
     """By ``"lanczos"``, by ``"dense"``, or by whichever looks cheaper.
 
-    How long Lanczos takes depends on the spectrum, which is unknown. So it runs only until it has cost as much as the
-    dense route would, and at worst both are paid for.
+    How long Lanczos takes depends on the spectrum, which can only be guessed. So it stops once it has cost more than
+    the dense route would, and at worst both are paid for.
     """
     problem.goal.job.use_blas()
     if method == "auto" and problem.dense_cost() + _eigh_cost(problem) < LEAST_COST and _dense_fits(problem):
         method = "dense"  # without planning, which would take as long
     dense_cost = _dense_route_cost(problem) if method == "auto" else math.inf
     if method == "auto":
-        plan = problem.plan()
-        is_cheaper = dense_cost < plan.cost * (8 if problem.is_slow else 1)
-        if (is_cheaper or not _fits(problem, plan)) and _dense_fits(problem):
+        is_cheaper = dense_cost < _lanczos_cost(problem, dense_cost) * (8 if problem.is_slow else 1)
+        if (is_cheaper or not _fits(problem, problem.plan())) and _dense_fits(problem):
             method = "dense"
     if method == "dense":
         solution = _solve_densely(problem)
