@@ -84,8 +84,8 @@ def _select(X: np.ndarray, counts: np.ndarray, all_keys: np.ndarray, positions: 
     """
     length = X.shape[1]
     for row in range(len(X)):
-        x, count = X[row], min(counts[row % len(counts)], length)
-        keys, kept = all_keys[0 if len(out) else row], positions[0 if len(out) else row]
+        x, count, slot = X[row], min(counts[row % len(counts)], length), row % len(all_keys)
+        keys, kept = all_keys[slot], positions[slot]
         n_found, least, i = 0, -math.inf, 0
         while i < length:
             while i < length and n_found < len(keys):

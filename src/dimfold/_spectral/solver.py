@@ -83,10 +83,14 @@ def _fits(problem: Problem, plan: Plan) -> bool:
     return problem.goal.job.fits(plan.n_bytes + problem.work.product_memory(plan.widest))
 
 
-def _gains_by_single(problem: Problem, plan: Plan) -> bool:
-    """The attempt may be wasted, so it must save time on most of a step, or memory that is short."""
+def _single_plan(problem: Problem) -> Plan | None:
+    """For a first attempt in float32. That may be wasted, so it must save most of a step, or memory that is short."""
+    if not problem.suits_single_precision():
+        return None
+    plan = problem.plan()
     is_faster = problem.operator.gains_by_single or plan.product_cost < 0.6 * plan.step_cost
-    return plan.cost > _LEAST_COST_FOR_SINGLE and (is_faster or not _fits(problem, plan))
+    pays = plan.cost > _LEAST_COST_FOR_SINGLE and (is_faster or not _fits(problem, plan))
+    return problem.plan(single_dtype(plan.dtype)) if pays else None
 
 
 def solve_iteratively(
@@ -95,8 +99,8 @@ def solve_iteratively(
     """Iterate, verify, and iterate again on the pairs that fail, until it ``gives_up`` at the cost of an attempt."""
     plan = problem.plan()
     attempts = [(plan, margin) for margin in _MARGINS]
-    if guess is None and problem.suits_single_precision() and _gains_by_single(problem, plan):
-        attempts.insert(0, (problem.plan(single_dtype(plan.dtype)), _SINGLE_PRECISION_MARGIN))
+    if guess is None and (single := _single_plan(problem)):
+        attempts.insert(0, (single, _SINGLE_PRECISION_MARGIN))
     for plan, margin in attempts:
         try:
             solution = _run(problem, plan, margin, guess, gives_up)
@@ -183,11 +187,11 @@ def _dense_route_cost(problem: Hermitian, spent: float = 0) -> float:
 def _lanczos_cost(problem: Hermitian, dense_cost: float) -> float:
     """Where a wrong choice would cost much, a run on a miniature tells how many products the spectrum needs."""
     goal, plan = problem.goal, problem.plan()
-    is_open = plan.cost / 3 < dense_cost < 3 * plan.cost and not problem.is_slow and goal.enough is None
-    if not is_open or dense_cost < _LEAST_COST_FOR_MINIATURE or (small := problem.miniature()) is None:
+    is_close = max(plan.cost / 3, _LEAST_COST_FOR_MINIATURE) < dense_cost < 3 * plan.cost
+    is_open = is_close and not problem.is_slow and goal.enough is None and _dense_fits(problem)
+    if not is_open or (small := problem.miniature()) is None:
         return plan.cost
-    is_single = problem.suits_single_precision() and _gains_by_single(problem, plan)
-    best = problem.plan(single_dtype(plan.dtype)) if is_single else plan
+    best = _single_plan(problem) or plan
 
     def cost(chosen: Plan) -> float:
         n_steps = small.goal.n_products / (2 * plan.width)
