@@ -77,7 +77,7 @@ def fit_transform(make_estimator: Callable[[], Any]) -> Contender:
     return prepare
 
 
-def our_pca(k: int, **options: Any) -> Contender:
+def our_pca(k: float | None, **options: Any) -> Contender:
     return fit_transform(lambda: dimfold.PCA(k, **options))
 
 
@@ -93,7 +93,7 @@ def our_eigh(k: int, which: str) -> Contender:
     return lambda A: lambda: dimfold.eigh(A, k, which=which)
 
 
-def sklearn_pca(k: int, solver: str) -> Contender:
+def sklearn_pca(k: float | None, solver: str) -> Contender:
     options = {"svd_solver": solver, "tol": SVDS_TOL, "random_state": 0}
     return fit_transform(lambda: require("sklearn.decomposition").PCA(k, **options))
 

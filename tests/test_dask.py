@@ -158,3 +158,16 @@ def test_on_worker_processes_one_of_which_is_lost(client, dense, tmp_path):
     readers = (tmp_path / "reads").read_text().split()
     assert str(os.getpid()) not in readers
     assert readers[2] not in readers[3:] and readers[3:]
+
+
+def test_a_csr_chunk_with_an_index_out_of_range_is_refused():
+    def broken(rows):
+        chunk = scipy.sparse.csr_array(rows)
+        chunk.indices[-1] = 10**6
+        return chunk
+
+    X = da.ones((40, 10), chunks=(10, 10)).map_blocks(broken, meta=scipy.sparse.csr_array((0, 0)))
+    with pytest.raises(ValueError, match="column index 1000000, outside 0 to 9"):
+        dimfold.column_stats(X)
+    with pytest.raises(ValueError, match="column index 1000000, outside 0 to 9"):
+        dimfold.RandomProjection(4).fit_transform(X).compute()

@@ -4,6 +4,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import scipy.sparse
+from numpy.testing import assert_array_equal
 from scipy.sparse.linalg import LinearOperator
 from spectral_checks import ROUTES, assert_eigenpairs, laplacian
 
@@ -12,6 +13,7 @@ from dimfold._kernels.job import Job
 from dimfold._matrix.inputs import as_matrix
 from dimfold._operators.matrix import MatrixOperator
 from dimfold._operators.quartets import Quartets
+from dimfold._spectral import solver
 from dimfold._spectral.basis import Basis
 from dimfold._spectral.functions import make_goal
 from dimfold._spectral.problems import Hermitian
@@ -135,3 +137,13 @@ def test_a_basis_that_grew_no_longer_counts_once_the_run_is_over():
             solve(problem, "lanczos")
         assert grow.called
         assert job.room(math.inf) == room
+
+
+def test_lanczos_is_not_tried_again_on_the_dense_matrix_after_it_gave_up():
+    B = np.random.default_rng(0).standard_normal((1000, 500)) / np.sqrt(np.arange(1, 501))
+    A = B.T @ B
+    with mock.patch.object(solver, "solve_iteratively", wraps=solver.solve_iteratively) as attempts:
+        result = dimfold.eigh(A, 5, which="smallest", n_threads=1)
+    assert attempts.call_count == 1
+    assert_eigenpairs(B.T @ B, result, "smallest")
+    assert_array_equal(A, B.T @ B)

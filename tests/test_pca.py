@@ -411,3 +411,12 @@ def test_unscaled_columns_of_a_narrow_matrix_need_no_long_vectors(solver):
     X = np.random.default_rng(0).standard_normal((200_000, 15)) * np.r_[1e9, np.linspace(2, 1, 14)]
     pca = dimfold.PCA(5, solver=solver, max_memory="10MB").fit(X)
     assert_allclose(pca.singular_values_, reference_pca(X, 5)[0], rtol=1e-6)
+
+
+def test_all_components_of_very_different_sizes_form_the_covariance_once():
+    rng = np.random.default_rng(0)
+    X = rng.standard_normal((500, 20)) @ with_spectrum(rng, (20, 20), np.geomspace(1, 1e-9, 20))
+    model = dimfold.PCA().fit(X)
+    assert_allclose(model.singular_values_, np.linalg.svd(X - X.mean(axis=0), compute_uv=False), rtol=1e-6)
+    assert_orthonormal(model.components_.T)
+    assert model.n_passes_ == 4  # statistics, covariance, residuals, rotated covariance

@@ -37,25 +37,27 @@ def test_the_pairs_are_lapacks(n, spectrum, form, scale, is_complex, seed):
     stored = np.full((n + 3, n + 3), np.nan, A.dtype)  # only the lower triangle of the corner may be read
     stored[np.tril_indices(n)] = scale * A[np.tril_indices(n)]
 
+    chosen = rng.permutation(n)[: n if seed % 2 else rng.integers(1, n + 1)]
+
     with mock.patch("dimfold._spectral.small_eigh.lapack", side_effect=AssertionError("the kernel gave up")):
-        values, vectors = eigenpairs(stored, n)
+        values, vectors = eigenpairs(stored, n, lambda values: np.argsort(values)[chosen])
 
     expected = np.linalg.eigvalsh(A)
     rounding = 20 * n * np.finfo(float).eps
-    np.testing.assert_allclose(np.sort(values / scale), expected, rtol=0, atol=rounding * abs(expected).max())
+    np.testing.assert_allclose(values / scale, expected[chosen], rtol=0, atol=rounding * abs(expected).max())
     np.testing.assert_allclose(A @ vectors, vectors * (values / scale), rtol=0, atol=rounding * abs(expected).max())
-    np.testing.assert_allclose(vectors.conj().T @ vectors, np.eye(n), rtol=0, atol=rounding)
+    np.testing.assert_allclose(vectors.conj().T @ vectors, np.eye(len(chosen)), rtol=0, atol=rounding)
 
 
 def test_the_imaginary_part_of_the_diagonal_is_ignored():
     rng = np.random.default_rng(0)
     A = rng.standard_normal((12, 12)) + 1j * rng.standard_normal((12, 12))
     A += A.conj().T
-    values, vectors = eigenpairs(A + 1e-3j * np.diag(rng.standard_normal(12)), 12)
+    values, vectors = eigenpairs(A + 1e-3j * np.diag(rng.standard_normal(12)), 12, np.argsort)
     np.testing.assert_allclose(A @ vectors, vectors * values, rtol=0, atol=1e-12)
 
 
 def test_a_zero_matrix_has_orthonormal_vectors():
-    values, vectors = eigenpairs(np.zeros((5, 5)), 4)
+    values, vectors = eigenpairs(np.zeros((5, 5)), 4, np.argsort)
     np.testing.assert_array_equal(values, 0)
     np.testing.assert_allclose(vectors.T @ vectors, np.eye(4))

@@ -276,3 +276,31 @@ def test_polishing_cures_residuals_and_reports_true_ones(dtype, wants_left):
     assert_allclose(V.conj().T @ V, np.eye(7), atol=1e-14)
     if wants_left:
         assert_allclose(pairs.left * np.sqrt(squares), A @ V, atol=1e-12)
+
+
+@pytest.mark.parametrize(("least", "n_products"), [(0.1, 12), (2e-3, 24)])
+def test_left_vectors_from_the_covariance_take_one_product_unless_they_would_overlap(least, n_products):
+    A = with_spectrum(np.random.default_rng(0), (3000, 12), np.geomspace(1, least, 12))
+    u, s, vt = result = dimfold.svd(A, 12)
+    assert_triplets(A, result)
+    assert result.n_products == n_products
+    assert_allclose(u.T @ u, np.eye(12), atol=1e-10)
+    assert (np.linalg.norm(A.T @ u - vt.T * s, axis=0) <= result.residuals + 1e-12).all()
+
+
+def test_only_the_values_that_the_covariance_cannot_vouch_for_are_multiplied_again():
+    A = np.random.default_rng(0).standard_normal((2000, 30))
+    A[:, :3] = A[:, 3:6] + A[:, 6:9]
+    result = dimfold.svd(A, 30, vectors="right")
+    assert result.n_products == 2 * 3
+    assert_allclose(result.s[:27], np.linalg.svd(A, compute_uv=False)[:27], rtol=1e-12)
+    assert_array_equal(result.s[27:], 0)
+    assert_allclose(result.vt @ result.vt.T, np.eye(30), atol=1e-13)
+    assert_allclose(np.linalg.norm(A @ result.vt.T, axis=0), result.s, atol=1e-11)
+
+
+def test_a_wide_matrix_with_a_zero_value_is_verified_only_once():
+    A = np.random.default_rng(0).standard_normal((20, 3000))
+    result = dimfold.svd(A, 20, center=True)
+    assert_triplets(A - A.mean(axis=0), result)
+    assert result.n_products == 2 * 20

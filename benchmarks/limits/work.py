@@ -140,7 +140,7 @@ class Work:
     def recombine(self, basis: Any, first: int, mixture: np.ndarray, keep_rest: bool) -> None:
         self.combine(basis, mixture)
 
-    def ritz(self, lanczos: Any) -> None:
+    def ritz(self, lanczos: Any, _: Any) -> None:
         """The reduction to tridiagonal form, and the way back for the vectors."""
         dtype = np.promote_types(lanczos.bases[0].dtype, np.float64)
         self.steps.append(Step("Small eigenproblems", 5 / 3 * lanczos.size**3 * weight(dtype)))

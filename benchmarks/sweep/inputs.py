@@ -73,6 +73,7 @@ SYMMETRIC: dict[str, Callable[[], Any]] = {
     "1k-graph": partial(mesh, 16),
     "mesh": partial(mesh, 120),
     "graph": lambda: symmetrised(text(20_000, 20_000, n_tokens=8)),
+    "dense-symmetric": lambda: np.cov(dense(1200, 600), rowvar=False),
 }
 FORMATS: dict[str, Callable[[], Any]] = {
     "csc": lambda: base().tocsc(),

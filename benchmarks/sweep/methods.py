@@ -70,14 +70,15 @@ def head(X: Any, n_rows: int) -> Any:
     return X.tocsr()[:n_rows] if issparse(X) else X[:n_rows]
 
 
-def pca(name: str, k: int = K) -> Case:
+def pca(name: str, k: float | None = K) -> Case:
+    """``k`` may also be a share of the variance, or None for all components."""
     peers = {
         "covariance_eigh": only_if(is_narrow, contenders.sklearn_pca(k, "covariance_eigh")),
         "full": only_if(lambda X: not issparse(X) and suits_lapack(X), contenders.sklearn_pca(k, "full")),
-        "PROPACK": on_floats(contenders.propack_pca(k)),
-        "ARPACK": contenders.sklearn_pca(k, "arpack"),
     }
-    return case(f"pca-{k}", name, contenders.our_pca(k), peers, error=in_double(contenders.pca_error))
+    if isinstance(k, int):
+        peers |= {"PROPACK": on_floats(contenders.propack_pca(k)), "ARPACK": contenders.sklearn_pca(k, "arpack")}
+    return case(f"pca-{k or 'all'}", name, contenders.our_pca(k), peers, error=in_double(contenders.pca_error))
 
 
 def pca_fit(name: str) -> Case:
@@ -117,7 +118,15 @@ def svd(name: str, k: int = K) -> Case:
 
 
 def eigh(name: str, k: int = K, which: str = "largest") -> Case:
-    peers = {"ARPACK": contenders.scipy_eigsh(k, which)}
+    def lapack(A: np.ndarray) -> Any:
+        values, vectors = np.linalg.eigh(A)
+        order = np.argsort({"largest": -values, "smallest": values, "magnitude": -abs(values)}[which])[:k]
+        return values[order], vectors[:, order]
+
+    peers = {
+        "ARPACK": contenders.scipy_eigsh(k, which),
+        "LAPACK": only_if(lambda A: not issparse(A), lambda A: partial(lapack, A)),
+    }
     return case(f"eigh-{which}-{k}", name, contenders.our_eigh(k, which), peers, error=contenders.eigh_error)
 
 
@@ -211,6 +220,12 @@ def cases_of(name: str) -> Iterator[Case]:
         yield from (projection(name, kind, "transform", n_rows=1) for kind in ("sparse", "gaussian"))
     if name in ("dense-100k", "dense-tall"):
         yield from (pca_method(name, "score"), partial_fit(name))
+    if name in ("dense-100k", "dense-tall", "dense-wide"):
+        yield pca(name, 0.95)
+    if name in ("dense-100k", "dense-tall"):  # the last value of a wide matrix is zero, and has no relative error
+        yield pca(name, None)
+    if name == "dense-100k":
+        yield svd(name, 100)
     if name in inputs.SYMMETRIC:
         yield from (eigh(name, k) for k in (1, K, 50))
         yield from (eigh(name, which=which) for which in ("smallest", "magnitude"))

@@ -37,8 +37,7 @@ def rough_eigenpairs(
             for _ in range(n_steps):
                 if lanczos.n_pending:
                     lanczos.step()
-            ritz = lanczos.ritz()
-            leading = ritz.take(np.argsort(-ritz.values)[:k])
+            leading = lanczos.ritz(lambda values: np.argsort(-values)[:k])
             values, (vectors,) = leading.values, lanczos.vectors([], leading)
     fix_signs(vectors)
     return np.maximum(values, 0), vectors.T

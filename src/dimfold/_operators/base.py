@@ -7,7 +7,7 @@ import numpy as np
 
 from dimfold._kernels.aligned import aligned_copy
 from dimfold._kernels.job import Job
-from dimfold._matrix.blocks import SparseBlock
+from dimfold._matrix.blocks import Block
 from dimfold._operators.rank_one import combine_rows, subtract_outer
 
 
@@ -53,8 +53,8 @@ class Operator(abc.ABC):
         T += bias
         return self.adjoint(T), np.ones(len(T)) @ T
 
-    def rows_in_memory(self) -> SparseBlock | None:
-        """The sparse matrix that the operator is, if it is nothing else and lies in memory."""
+    def rows_in_memory(self) -> Block | None:
+        """The matrix that the operator is, if it is nothing else and lies in memory."""
         return None
 
     def gram_memory(self, width: int) -> int:

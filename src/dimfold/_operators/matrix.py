@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from dimfold._kernels.aligned import CACHE_BYTES, aligned_copy, aligned_zeros
-from dimfold._matrix.blocks import SparseBlock, single_dtype
+from dimfold._matrix.blocks import Block, SparseBlock, single_dtype
 from dimfold._matrix.prepared import Prepared
 from dimfold._matrix.seam import InMemory, LocalMatrix, Matrix, is_dense_in_place
 from dimfold._operators import dense, products
@@ -146,9 +146,8 @@ class MatrixOperator(Operator):
         products.multiply(V, bias, None, None, out, rows, 0)
         return out
 
-    def rows_in_memory(self) -> SparseBlock | None:
-        block = self.matrix.block if isinstance(self.matrix, InMemory) else None
-        return block if isinstance(block, SparseBlock) else None
+    def rows_in_memory(self) -> Block | None:
+        return self.matrix.block if isinstance(self.matrix, InMemory) else None
 
     def adjoint(self, U: np.ndarray) -> np.ndarray:
         U = self._working(U)

@@ -18,6 +18,8 @@ from dimfold._spectral.filters import Chebyshev
 from dimfold._spectral.small_eigh import eigenpairs, lapack
 
 Product: TypeAlias = Callable[[np.ndarray], np.ndarray]
+Order: TypeAlias = Callable[[np.ndarray], np.ndarray]
+"""From values to the numbers of those that are wanted, best first."""
 
 
 class Ritz(NamedTuple):
@@ -65,7 +67,7 @@ class Factorisation(abc.ABC):
         """Multiply the pending block, which becomes active, and leave a new one."""
 
     @abc.abstractmethod
-    def ritz(self) -> Ritz: ...
+    def ritz(self, order: Order) -> Ritz: ...
 
     def _append(self, basis: Basis, columns: np.ndarray, coupled: int) -> np.ndarray:
         return basis.append(columns, self.n_locked + coupled)[self.n_locked :]
@@ -158,9 +160,9 @@ class Lanczos(Factorisation):
         self._small[: len(coefficients), first:end] = coefficients
         self.size, self._coupled = end, first
 
-    def ritz(self) -> Ritz:
+    def ritz(self, order: Order) -> Ritz:
         size = self.size
-        values, mixture = eigenpairs(self._small, size)
+        values, mixture = eigenpairs(self._small, size, order)
         return Ritz(values, (mixture,), self._small[size : size + self.n_pending, :size] @ mixture)
 
 
@@ -181,7 +183,8 @@ class Bidiagonalisation(Factorisation):
         self._small[end : end + len(coupling), first:end] = coupling
         self.size, self._coupled = end, first
 
-    def ritz(self) -> Ritz:
+    def ritz(self, order: Order) -> Ritz:
         size = self.size
         left, values, right = lapack(np.linalg.svd, self._small[:size, :size])
-        return Ritz(values, (right.conj().T, left), self._small[size : size + self.n_pending, :size] @ left)
+        coupling = self._small[size : size + self.n_pending, :size] @ left
+        return Ritz(values, (right.conj().T, left), coupling).take(order(values))

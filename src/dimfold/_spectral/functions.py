@@ -18,12 +18,11 @@ from dimfold._operators.custom import CustomOperator, is_linear_operator
 from dimfold._operators.matrix import MatrixOperator, suits_single_precision
 from dimfold._operators.standardised import column_vector, resolve_center_and_scale, safe_norm, unit_for
 from dimfold._spectral.basis import orthonormalised, random_block
-from dimfold._spectral.problems import Hermitian
+from dimfold._spectral.in_memory import hermitian_problem
 from dimfold._spectral.restarts import Goal
 from dimfold._spectral.signs import fix_signs
 from dimfold._spectral.singular import find_triplets
 from dimfold._spectral.solver import solve
-from dimfold._spectral.sparse_hermitian import SparseHermitian
 from dimfold._spectral.subject import Subject
 
 # Products that may be rounded to float32 cannot give residuals below this share of the norm.
@@ -263,8 +262,7 @@ def eigh(
             goal.floor = _SINGLE_PRECISION_FLOOR
         job.require(8 * n * base.dtype.itemsize, f"A product with {n:,} columns")
         operator, unit, norm = _in_range(base, goal, is_hermitian=True)
-        rows, guess = operator.rows_in_memory(), None
-        problem = Hermitian(operator, goal, norm) if rows is None else SparseHermitian(operator, goal, norm, rows)
+        problem, guess = hermitian_problem(operator, goal, norm), None
         if isinstance(start, tuple) and len(start) == 2 and np.ndim(start[1]) == 2:
             guess = problem.verify((_earlier_vectors(start[1], n, operator, goal),))
         elif start is not None:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from dimfold._kernels.aligned import aligned_zeros
 from dimfold._operators.base import Operator
 from dimfold._spectral import tall
 from dimfold._spectral.basis import Basis, orthonormalised
@@ -163,11 +164,11 @@ class Hermitian(Problem):
         """Rotate both in place. V need only be nearly orthonormal. Also return the rotation."""
         job = self.goal.job
         whitener = np.linalg.inv(np.linalg.cholesky(tall.inner_products(job, V, V))).conj().T
-        values, rotation = eigenpairs(whitener.conj().T @ tall.inner_products(job, V, GV) @ whitener, len(whitener))
-        order = self.goal.order(values)
-        rotation = whitener @ rotation.take(order, axis=1)
+        projected = whitener.conj().T @ tall.inner_products(job, V, GV) @ whitener
+        values, rotation = eigenpairs(projected, len(projected), self.goal.order)
+        rotation = whitener @ rotation
         # Rayleigh quotients are accurate even where they are tiny, and no other values have smaller residuals.
-        values, residuals = tall.rotate_and_measure(job, V, rotation, GV, rotation, values[order])
+        values, residuals = tall.rotate_and_measure(job, V, rotation, GV, rotation, values)
         return Pairs(values, (V,), residuals), rotation
 
     def _images(self, V: np.ndarray) -> tuple[np.ndarray, ...]:
@@ -180,13 +181,16 @@ class Hermitian(Problem):
 
     def _polish(self, pairs: Pairs, images: tuple[np.ndarray, ...], columns: np.ndarray) -> None:
         """Move these vectors along their residuals, as far as makes those least, and their images with them."""
-        (V,), values = pairs.vectors, pairs.values[columns]
-        residuals = images[0].take(columns, axis=1) - V.take(columns, axis=1) * values
+        (V,), values, job = pairs.vectors, pairs.values[columns], self.goal.job
+        picks = np.eye(V.shape[1], dtype=V.dtype)[columns]  # multiplying is faster than indexing the columns
+        residuals = aligned_zeros((len(V), len(columns)), V.dtype)
+        tall.add_product(job, residuals, images[0], picks.T)
+        tall.add_product(job, residuals, V, -values * picks.T)
         changes = self._images(residuals)
-        slopes = changes[0] - residuals * values
-        steps = np.vecdot(slopes.T, residuals.T).real / np.vecdot(slopes.T, slopes.T).real.clip(TINY)
+        dots, slopes = tall.measure(job, residuals, changes[0], values)
+        steps = (dots - values * pairs.residuals[columns] ** 2) / (slopes**2).clip(TINY)
         for array, change in zip((V, *images), (residuals, *changes), strict=True):
-            tall.subtract_from_columns(self.goal.job, array, columns, change, steps)
+            tall.add_product(job, array, change, -steps[:, None] * picks)
 
     def verify(self, vectors: tuple[np.ndarray, ...], polishing_width: int = 0) -> Pairs:
         """With a ``polishing_width``, residuals that float32 left a little too large are cured, that many at a time.
@@ -241,21 +245,29 @@ class Gram(Hermitian):
         limits = self.limits(pairs.values)
         return bool((pairs.residuals > limits).any() and limits.min() > 1000 * EPS * self.norm**2)
 
+    def _gives_left(self, values: np.ndarray) -> bool:
+        """Dividing A v by a small value would leave the left vectors less than orthogonal."""
+        return bool(values.min() > 1e-6 * max(self.norm**2, values.max()))
+
     def verify_formed(self, pairs: Pairs) -> Pairs:
-        return self.verify(pairs.vectors)
+        """Pairs that cannot be accepted anyway are spared the passes."""
+        return pairs if self.wants_left and not self._gives_left(pairs.values) else self.verify(pairs.vectors)
 
     def accepts(self, pairs: Pairs) -> bool:
         passes = pairs.residuals <= self.limits(pairs.values)
-        if self.wants_left:  # dividing A v by a small value would leave the left vectors less than orthogonal
-            passes &= pairs.values > 1e-6 * self.norm**2
+        if self.wants_left:
+            passes &= self._gives_left(pairs.values)
         elif self.goal.which == "largest":  # A v is zero to rounding, and any left null vector completes the triplet
             passes |= np.abs(pairs.values) <= (self.goal.floor * self.norm) ** 2
         return bool(passes.all()) and self.resolves(pairs.values)
 
+    def _applied(self, V: np.ndarray) -> np.ndarray:
+        return self._in_panels(self._counted(self.operator.apply), V, self.operator.shape[0])
+
     def _images(self, V: np.ndarray) -> tuple[np.ndarray, ...]:
         if not self.wants_left:
             return super()._images(V)
-        left = self._in_panels(self._counted(self.operator.apply), V, self.operator.shape[0])
+        left = self._applied(V)
         return self._in_panels(self._counted(self.operator.adjoint), left, len(V), _LARGEST_SUMS), left
 
     def _completed(self, pairs: Pairs, images: tuple[np.ndarray, ...], rotation: np.ndarray) -> Pairs:

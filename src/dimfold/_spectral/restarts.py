@@ -93,8 +93,7 @@ class _Look(NamedTuple):
 
 def _look(factorisation: Factorisation, goal: Goal, aim: Aim, width: int) -> _Look:
     """It works on lists, because with so few numbers NumPy's calls would take longer than a step."""
-    ritz = factorisation.ritz()
-    ritz = ritz.take(goal.order(ritz.values))
+    ritz = factorisation.ritz(goal.order)
     values, residuals = ritz.values.tolist(), ritz.residuals.tolist()
     held, polynomial, merit = factorisation.locked_values, factorisation.polynomial, goal.merit
     tolerance = aim([*map(polynomial.argument, held + values)] if polynomial else held + values)

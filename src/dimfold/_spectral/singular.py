@@ -1,5 +1,6 @@
 """Singular triplets of an operator: from A'A where that is accurate enough, else from A itself."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,6 +18,8 @@ from dimfold._spectral.subject import Subject
 from dimfold._spectral.tolerance import EPS
 
 _ROWS_PER_SAMPLE = 32
+# Left vectors A v / s overlap by the likely rounding in A'A over s squared. Beyond this they are made orthogonal.
+_LEFT_OVERLAP = 1e-11
 
 
 @dataclass
@@ -64,21 +67,38 @@ class _Covariance(Gram):
         return Gram(self._standardise().operator(InMemory(rows, goal.job)), own, 0.0, wants_left=False)
 
     def verify_formed(self, pairs: Pairs) -> Pairs:
-        """No pass is needed if even the worst rounding in the sums leaves the residuals within bounds."""
-        rounding = (sum(self._matrix.shape) + 10) * EPS * self._standardisation.uncentred_norm**2
-        bounded = replace(pairs, residuals=pairs.residuals + rounding)
-        if not self.wants_left and (bounded.residuals <= self.limits(pairs.values)).all():
-            return bounded
-        self.noise = max(self.noise, 10 * EPS * self._standardisation.uncentred_norm**2)
-        return self.verify(pairs.vectors)
+        """Residuals need no pass if even the worst rounding in the sums leaves them within bounds."""
+        (n_rows, n), last_place = self._matrix.shape, EPS * self._standardisation.uncentred_norm**2
+        bounded = replace(pairs, residuals=pairs.residuals + (n_rows + n + 10) * last_place)
+        is_open = bounded.residuals > self.limits(pairs.values)
+        if not is_open.any():
+            if not self.wants_left:
+                return bounded
+            if (10 + math.sqrt(n_rows) / 4) * last_place < _LEFT_OVERLAP * pairs.values.min():
+                return replace(bounded, left=self._applied(pairs.vectors[0] / np.sqrt(pairs.values)))
+        self.noise = max(self.noise, 10 * last_place)
+        if not self.wants_left and 2 * is_open.sum() < len(is_open):  # as where a few columns repeat others
+            mixed = self._verified_among(bounded, is_open)
+            if self.accepts(mixed):
+                return mixed
+        return super().verify_formed(pairs)
 
-    def resolved(self) -> Pairs:
+    def _verified_among(self, pairs: Pairs, chosen: np.ndarray) -> Pairs:
+        """The ``chosen`` pairs turn within their own span, so they stay orthogonal to the others."""
+        some = self.verify((pairs.vectors[0].compress(chosen, axis=1),))
+        values, residuals = pairs.values.copy(), pairs.residuals.copy()
+        values[chosen], residuals[chosen], pairs.vectors[0][:, chosen] = some.values, some.residuals, some.vectors[0]
+        return Pairs(values, pairs.vectors, residuals)
+
+    def resolved(self, earlier: Solution) -> Pairs:
         """The wanted singular values and right vectors at any range, in two passes and with no vector of the long side.
 
         The eigenvectors V of A'A make the columns of A V nearly orthogonal. Their inner products then hold even the
         smallest values to the rounding of A itself.
         """
-        V = lapack(np.linalg.eigh, self.dense())[1]
+        V = earlier.pairs.vectors[0]
+        if not earlier.is_dense or V.shape[1] < len(V):
+            V = lapack(np.linalg.eigh, self.dense())[1]
         products = covariance.rotated_gram_matrix(self._matrix, self._standardisation, V)
         norms = np.sqrt(np.diag(products))
         divisors = np.where(norms > 0, norms, 1)
@@ -150,7 +170,7 @@ def _tall_triplets(gram: Gram, method: str, start: np.ndarray | None) -> Solutio
         and (solution.is_dense or not goal.job.fits(5 * 8 * gram.operator.shape[0] * (goal.k + 8)))
         and goal.job.fits(gram.dense_memory() + 8 * 8 * n * n)
     ):
-        solution = Solution(gram.resolved(), finished=True, is_dense=True)
+        solution = Solution(gram.resolved(solution), finished=True, is_dense=True)
     else:
         right, is_complete, was_dense = (
             solution.pairs.vectors[0],

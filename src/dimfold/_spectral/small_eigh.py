@@ -126,28 +126,33 @@ def _diagonalise(diagonal: np.ndarray, beside: np.ndarray, vectors: np.ndarray) 
 
 
 @kernel
-def _transform_back(work: Any, reals: Any, vectors: Any) -> None:
-    """From the eigenvectors of the tridiagonal matrix to those of the whole one."""
-    n = len(vectors)
+def _transform_back(work: Any, reals: Any, vectors: Any, chosen: np.ndarray) -> None:
+    """From the ``chosen`` eigenvectors of the tridiagonal matrix to those of the whole one."""
+    n, length = len(vectors), reals.shape[1] // work.shape[1] * len(chosen)
     for i in range(n):
-        for j in range(n):
-            work[n + i, j] = work[2 * n + 1, i] * vectors[j, i]
+        for j in range(len(chosen)):
+            work[n + i, j] = work[2 * n + 1, i] * vectors[np.uintp(chosen[j]), i]
     for m in range(1, n):
-        _combine_rows(work, reals, 2 * n, m, n, m, reals.shape[1])
+        _combine_rows(work, reals, 2 * n, m, n, m, length)
         for j in range(m):
-            _add_row(reals, n + j, -simd.conjugate(work[m, j]), 2 * n, reals.shape[1])
+            _add_row(reals, n + j, -simd.conjugate(work[m, j]), 2 * n, length)
 
 
-def eigenpairs(matrix: np.ndarray, n: int) -> tuple[np.ndarray, np.ndarray]:
-    """As ``np.linalg.eigh(matrix[:n, :n])``, but in no order. ``matrix`` is C-contiguous."""
+def eigenpairs(matrix: np.ndarray, n: int, choose: Callable[[np.ndarray], np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """The pairs of ``matrix[:n, :n]`` with the numbers ``choose(values)``. ``matrix`` is C-contiguous.
+
+    Only its lower triangle is read. The values come to ``choose`` in no order.
+    """
     if n <= _LARGEST:
         length = -(-n // len(_LANES)) * len(_LANES)
         work, values, beside = np.zeros((2 * n + 2, length), matrix.dtype), np.zeros(n), np.zeros(n)
         reals, vectors = as_reals(work), np.zeros((n, length))
         if (unit := _tridiagonalise(matrix, work, reals, values, beside)) and _diagonalise(values, beside, vectors):
-            _transform_back(work, reals, vectors)
-            return values * unit, work[2 * n - 1 : n - 1 : -1, :n].copy()
-    return lapack(np.linalg.eigh, matrix[:n, :n])
+            values *= unit
+            _transform_back(work, reals, vectors, chosen := choose(values))
+            return values.take(chosen), work[2 * n - 1 : n - 1 : -1, : len(chosen)].copy()
+    values, vectors = lapack(np.linalg.eigh, matrix[:n, :n])
+    return values.take(chosen := choose(values)), vectors.take(chosen, axis=1)
 
 
 def lapack(function: Callable[..., Any], matrix: np.ndarray) -> Any:

@@ -12,6 +12,7 @@ import numpy as np
 from dimfold._matrix.blocks import single_dtype
 from dimfold._matrix.seam import InMemory
 from dimfold._operators.matrix import MatrixOperator
+from dimfold._spectral import tall
 from dimfold._spectral.planning import LEAST_COST, Plan, eigh_cost
 from dimfold._spectral.problems import Hermitian, Pairs, Problem
 from dimfold._spectral.restarts import iterate
@@ -142,24 +143,31 @@ def count_to_exceed(terms: np.ndarray, total: float) -> int:
     return min(len(terms), int(np.searchsorted(np.cumsum(terms), total, "right")) + 1) if total else 1
 
 
-def solve_formed(problem: Hermitian, matrix: np.ndarray) -> Pairs:
-    """The wanted pairs of a dense matrix, with their residuals against it."""
+def solve_formed(problem: Hermitian, matrix: np.ndarray, n_failed: int = 0) -> Pairs:
+    """The wanted pairs of a dense matrix, with their residuals against it.
+
+    ``n_failed`` products, two for each vector of A'A, have not been enough for Lanczos before.
+    """
     goal, job = problem.goal, problem.goal.job
     purpose = f"Decomposing a dense {len(matrix):,} x {len(matrix):,} matrix"
     if goal.enough is None and len(matrix) > 150:
         formed, eigh, eigh_fits = _Formed(matrix, problem), _eigh_cost(problem), job.fits(_eigh_memory(problem))
         with job.holding(matrix.nbytes, purpose):
-            if formed.plan().cost < eigh / 2 or not eigh_fits:
+            plan = formed.plan()
+            if max(plan.cost, n_failed / (2 * plan.width) * plan.step_cost) < eigh / 2 or not eigh_fits:
                 solution = solve_iteratively(formed, None, lambda spent: eigh_fits and spent > eigh)
                 if solution.finished and formed.accepts(solution.pairs):
                     return solution.pairs
     job.require(_eigh_memory(problem), purpose)
-    values, vectors = eigenpairs(np.ascontiguousarray(matrix), len(matrix))
-    order = goal.order(values)
-    if goal.enough is not None:
-        goal.k = count_to_exceed(values[order], goal.enough)
-    values, vectors = values[order[: goal.k]], np.ascontiguousarray(vectors[:, order[: goal.k]])
-    return Pairs(values, (vectors,), np.linalg.norm(matrix @ vectors - vectors * values, axis=0))
+
+    def wanted(values: np.ndarray) -> np.ndarray:
+        order = goal.order(values)
+        if goal.enough is not None:
+            goal.k = count_to_exceed(values[order], goal.enough)
+        return order[: goal.k]
+
+    values, vectors = eigenpairs(np.ascontiguousarray(matrix), len(matrix), wanted)
+    return Pairs(values, (vectors,), tall.measure_product(job, matrix, vectors, values))
 
 
 def _dense_fits(problem: Hermitian) -> bool:
@@ -167,9 +175,10 @@ def _dense_fits(problem: Hermitian) -> bool:
 
 
 def _solve_densely(problem: Hermitian) -> Solution:
-    n = problem.operator.shape[1]
+    n, n_failed = problem.operator.shape[1], problem.goal.n_products
     problem.goal.job.require(problem.dense_memory(), f"A dense {n:,} x {n:,} matrix")
-    return Solution(problem.verify_formed(solve_formed(problem, problem.dense())), finished=True, is_dense=True)
+    pairs = solve_formed(problem, problem.dense(), n_failed)
+    return Solution(problem.verify_formed(pairs), finished=True, is_dense=True)
 
 
 def _dense_route_cost(problem: Hermitian, spent: float = 0) -> float:
@@ -188,8 +197,8 @@ def _lanczos_cost(problem: Hermitian, dense_cost: float) -> float:
     """Where a wrong choice would cost much, a run on a miniature tells how many products the spectrum needs."""
     goal, plan = problem.goal, problem.plan()
     is_close = max(plan.cost / 3, _LEAST_COST_FOR_MINIATURE) < dense_cost < 3 * plan.cost
-    is_open = is_close and not problem.is_slow and goal.enough is None and _dense_fits(problem)
-    if not is_open or (small := problem.miniature()) is None:
+    is_open = is_close and not problem.is_slow and goal.enough is None
+    if not is_open or (small := problem.miniature()) is None or not _dense_fits(problem):
         return plan.cost
     best = _single_plan(problem) or plan
 
@@ -216,7 +225,9 @@ def solve(problem: Hermitian, method: str = "auto", guess: Pairs | None = None) 
         method = "dense"  # without planning, which would take as long
     dense_cost = _dense_route_cost(problem) if method == "auto" else math.inf
     if method == "auto":
-        is_cheaper = dense_cost < _lanczos_cost(problem, dense_cost) * (8 if problem.is_slow else 1)
+        is_search = guess is not None and problem.goal.enough is not None  # k has proved too small, and may again
+        effort = 8 if problem.is_slow else 2 if is_search else 1
+        is_cheaper = dense_cost < effort * _lanczos_cost(problem, dense_cost)
         if (is_cheaper or not _fits(problem, problem.plan())) and _dense_fits(problem):
             method = "dense"
     if method == "dense":

@@ -50,13 +50,13 @@ def multiply_columns(job: Job, A: np.ndarray, factors: np.ndarray) -> None:
     over_runs(job, A.shape, lambda rows: _multiply(A[rows], factors))
 
 
-def subtract_from_columns(job: Job, A: np.ndarray, columns: np.ndarray, B: np.ndarray, factors: np.ndarray) -> None:
-    """``A[:, columns] -= B * factors``."""
+def add_product(job: Job, A: np.ndarray, B: np.ndarray, C: np.ndarray) -> None:
+    """``A += B @ C`` for a small C."""
 
-    def subtract(rows: slice) -> None:
-        A[rows, columns] -= B[rows] * factors
+    def add(rows: slice) -> None:
+        A[rows] += B[rows] @ C
 
-    over_runs(job, A.shape, subtract)
+    over_runs(job, max(A.shape, B.shape), add)
 
 
 def copy(job: Job, target: np.ndarray, source: np.ndarray) -> None:
@@ -85,27 +85,40 @@ def _dots_and_squares(vectors: Any, images: Any, values: Any, sums: Any, like: A
         simd.store_first(sums, width + column, n, squares)
 
 
+def _measured(
+    job: Job, shape: tuple[int, ...], runs: Callable[[slice], tuple[np.ndarray, np.ndarray]], values: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    def measure_run(rows: slice) -> np.ndarray:
+        vectors, images = (as_reals(np.ascontiguousarray(run)) for run in runs(rows))
+        sums = np.empty((2, vectors.shape[1]))
+        _dots_and_squares(vectors, images, values.repeat(vectors.shape[1] // len(values)), sums, simd.lanes(8))
+        return sums
+
+    sums = over_runs(job, shape, measure_run)
+    dots, squares = sums if sums.shape[1] == len(values) else sums[:, ::2] + sums[:, 1::2]
+    return dots, np.sqrt(squares)
+
+
+def measure(job: Job, vectors: np.ndarray, images: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The real diagonal of ``vectors' images``, and the norms of ``images - vectors * values``."""
+    return _measured(job, vectors.shape, lambda rows: (vectors[rows], images[rows]), values)
+
+
 def rotate_and_measure(
     job: Job, vectors: np.ndarray, rotation: np.ndarray, images: np.ndarray, image_rotation: Any, values: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Rotate both in place. Return the diagonal of ``vectors' images``, and the norms of ``images - vectors * values``.
+    """Rotate both in place, and ``measure`` them. An ``image_rotation`` of None leaves the images as they are."""
 
-    An ``image_rotation`` of None leaves the images as they are.
-    """
-
-    n_reals = 2 if vectors.dtype.kind == "c" else 1
-    factors = values.repeat(n_reals)
-
-    def measure(rows: slice) -> np.ndarray:
+    def rotated(rows: slice) -> tuple[np.ndarray, np.ndarray]:
         vectors[rows] = new = vectors[rows] @ rotation
         if image_rotation is None:
-            new_images = np.ascontiguousarray(images[rows])
-        else:
-            images[rows] = new_images = images[rows] @ image_rotation
-        sums = np.empty((2, len(factors)))
-        _dots_and_squares(as_reals(new), as_reals(new_images), factors, sums, simd.lanes(8))
-        return sums
+            return new, images[rows]
+        images[rows] = new_images = images[rows] @ image_rotation
+        return new, new_images
 
-    sums = over_runs(job, vectors.shape, measure)
-    dots, squares = sums if n_reals == 1 else sums[:, ::2] + sums[:, 1::2]
-    return dots, np.sqrt(squares)
+    return _measured(job, vectors.shape, rotated, values)
+
+
+def measure_product(job: Job, matrix: np.ndarray, vectors: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """The norms of ``matrix @ vectors - vectors * values``."""
+    return _measured(job, matrix.shape, lambda rows: (vectors[rows], matrix[rows] @ vectors), values)[1]

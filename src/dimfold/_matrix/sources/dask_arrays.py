@@ -69,7 +69,9 @@ class _Pass:
 
     def bind(self, job: Job, first: int, end: int, chunks: list[Any], is_sparse: bool | None) -> InMemory:
         name = f"The chunk of rows {first} to {end - 1}"
-        rows = _side_by_side([as_rows(chunk, name) for chunk in chunks])
+        rows = chunks[0]
+        if len(chunks) > 1 or not _is_csr_of(rows, self.form):  # one that is needs only the checks at the end
+            rows = _side_by_side([as_rows(chunk, name) for chunk in chunks])
         if rows.shape != (end - first, self.form.n_columns):
             raise ValueError(
                 f"{name} has shape {rows.shape}, not the {(end - first, self.form.n_columns)} of its array."
@@ -83,6 +85,10 @@ class _Pass:
             rows = copy_as(rows, form)
         job.use_blas()
         return InMemory(checked_block(rows, job, first_row=first, **self.checks), job)
+
+
+def _is_csr_of(chunk: Any, form: Form) -> bool:
+    return isinstance(chunk, scipy.sparse.csr_array | scipy.sparse.csr_matrix) and chunk.dtype == form.dtype
 
 
 def _side_by_side(chunks: list[Rows]) -> Rows:

@@ -1,4 +1,4 @@
-"""The problem of ``eigh`` on a sparse matrix in memory, such as a graph."""
+"""The problem of ``eigh`` on a matrix in memory, whose entries it can use directly."""
 
 from dataclasses import replace
 from functools import partial
@@ -43,3 +43,22 @@ class SparseHermitian(Hermitian):
             return copy.recur(block, steps)
 
         return Lanczos(self._basis(plan), partial(recur, steps=ONE_PRODUCT), recur=recur)
+
+
+class DenseHermitian(Hermitian):
+    def __init__(self, operator: Operator, goal: Goal, norm: float, rows: np.ndarray) -> None:
+        super().__init__(operator, goal, norm)
+        self._rows = rows
+
+    def dense(self) -> np.ndarray:
+        return np.array(self._rows, self.operator.dtype, order="C")
+
+    def dense_cost(self) -> float:
+        return self._rows.size * self.operator.dtype.itemsize / 4
+
+
+def hermitian_problem(operator: Operator, goal: Goal, norm: float) -> Hermitian:
+    rows = operator.rows_in_memory()
+    if isinstance(rows, SparseBlock):
+        return SparseHermitian(operator, goal, norm, rows)
+    return Hermitian(operator, goal, norm) if rows is None else DenseHermitian(operator, goal, norm, rows)
