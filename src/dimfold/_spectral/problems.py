@@ -182,15 +182,16 @@ class Hermitian(Problem):
     def _polish(self, pairs: Pairs, images: tuple[np.ndarray, ...], columns: np.ndarray) -> None:
         """Move these vectors along their residuals, as far as makes those least, and their images with them."""
         (V,), values, job = pairs.vectors, pairs.values[columns], self.goal.job
-        picks = np.eye(V.shape[1], dtype=V.dtype)[columns]  # multiplying is faster than indexing the columns
+        span = slice(columns[0], columns[-1] + 1)
+        picks = np.eye(V.shape[1], dtype=V.dtype)[columns, span]  # multiplying is faster than indexing the columns
         residuals = aligned_zeros((len(V), len(columns)), V.dtype)
-        tall.add_product(job, residuals, images[0], picks.T)
-        tall.add_product(job, residuals, V, -values * picks.T)
+        tall.add_product(job, residuals, images[0][:, span], picks.T)
+        tall.add_product(job, residuals, V[:, span], -values * picks.T)
         changes = self._images(residuals)
         dots, slopes = tall.measure(job, residuals, changes[0], values)
         steps = (dots - values * pairs.residuals[columns] ** 2) / (slopes**2).clip(TINY)
         for array, change in zip((V, *images), (residuals, *changes), strict=True):
-            tall.add_product(job, array, change, -steps[:, None] * picks)
+            tall.add_product(job, array[:, span], change, -steps[:, None] * picks)
 
     def verify(self, vectors: tuple[np.ndarray, ...], polishing_width: int = 0) -> Pairs:
         """With a ``polishing_width``, residuals that float32 left a little too large are cured, that many at a time.
