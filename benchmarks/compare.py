@@ -16,7 +16,7 @@ def run_case(name: str, with_r: bool) -> dict[str, Any]:
     from benchmarks.contest import Turns, contest
     from benchmarks.workloads import SMALL
 
-    return contest(all_cases()[name], Turns(1, 1, 0) if SMALL else Turns(2, 20, 30), with_r)
+    return contest(all_cases()[name], Turns(1, 1, 0) if SMALL else Turns(2, 100, 30), with_r)
 
 
 def run_cases(names: list[str], with_r: bool) -> Iterator[dict[str, Any]]:
