@@ -420,3 +420,12 @@ def test_all_components_of_very_different_sizes_form_the_covariance_once():
     assert_allclose(model.singular_values_, np.linalg.svd(X - X.mean(axis=0), compute_uv=False), rtol=1e-6)
     assert_orthonormal(model.components_.T)
     assert model.n_passes_ == 4  # statistics, covariance, residuals, rotated covariance
+
+
+def test_a_share_that_needs_many_components_soon_leaves_lanczos():
+    X = np.random.default_rng(0).standard_normal((600, 600)) / np.sqrt(np.arange(1, 601))
+    model = dimfold.PCA(0.9, n_threads=2).fit(X)
+    squares = np.linalg.svd(X - X.mean(axis=0), compute_uv=False) ** 2
+    assert model.n_components_ == np.searchsorted(np.cumsum(squares), 0.9 * squares.sum()) + 1
+    assert model.solver_ == "covariance"
+    assert model.n_passes_ < 45  # one run of Lanczos takes about 25, and a second 60 more
