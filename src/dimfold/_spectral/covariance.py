@@ -19,6 +19,7 @@ from dimfold._operators import products
 from dimfold._operators.matrix import entry_cost
 from dimfold._operators.standardised import LARGEST_CENTRE_IN_SQUARES, Standardisation, standard_deviations
 from dimfold._spectral import tall
+from dimfold._spectral.tolerance import EPS
 
 _SQUARE = 32
 
@@ -103,6 +104,11 @@ def gram_matrix_cost(matrix: Matrix, row_length: float | None = None) -> float:
         + matrix.n_entries * matrix.read_cost
         + n_columns**2 * (8 * matrix.sum_cost + min(60, 4 + n_columns / 100))
     )
+
+
+def likely_rounding(n_rows: int) -> float:
+    """Of a Gram matrix summed over that many rows, as a share of its trace before centring."""
+    return (10 + math.sqrt(n_rows) / 4) * EPS
 
 
 def gram_matrix_memory(matrix: Matrix) -> int:

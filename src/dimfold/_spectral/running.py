@@ -16,7 +16,6 @@ from dimfold._spectral.restarts import Goal
 from dimfold._spectral.signs import fix_signs
 from dimfold._spectral.singular import Triplets
 from dimfold._spectral.solver import solve_formed
-from dimfold._spectral.tolerance import EPS
 
 
 class RunningCovariance(NamedTuple):
@@ -64,7 +63,7 @@ class RunningCovariance(NamedTuple):
         # Rounding follows the columns as they were summed: with their means, unless those were too large to leave in.
         spread, from_mean = self.moments.spread, np.abs(self.moments.mean) * math.sqrt(self.n_rows)
         summed = norms * np.minimum(np.hypot(1, from_mean / np.where(spread > 0, spread, 1)), LARGEST_CENTRE_IN_SQUARES)
-        noise = (10 + math.sqrt(self.n_rows) / 4) * EPS * float(summed @ summed)
+        noise = covariance.likely_rounding(self.n_rows) * float(summed @ summed)
         values = np.sqrt(np.where(pairs.values > noise, pairs.values, 0))
         residuals = (pairs.residuals + noise) / np.where(values > 0, values, math.sqrt(noise) or 1)
         fix_signs(pairs.vectors[0])

@@ -1,6 +1,5 @@
 """Singular triplets of an operator: from A'A where that is accurate enough, else from A itself."""
 
-import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -68,15 +67,15 @@ class _Covariance(Gram):
 
     def verify_formed(self, pairs: Pairs) -> Pairs:
         """Residuals need no pass if even the worst rounding in the sums leaves them within bounds."""
-        (n_rows, n), last_place = self._matrix.shape, EPS * self._standardisation.uncentred_norm**2
-        bounded = replace(pairs, residuals=pairs.residuals + (n_rows + n + 10) * last_place)
+        (n_rows, n), trace = self._matrix.shape, self._standardisation.uncentred_norm**2
+        bounded = replace(pairs, residuals=pairs.residuals + (n_rows + n + 10) * EPS * trace)
         is_open = bounded.residuals > self.limits(pairs.values)
         if not is_open.any():
             if not self.wants_left:
                 return bounded
-            if (10 + math.sqrt(n_rows) / 4) * last_place < _LEFT_OVERLAP * pairs.values.min():
+            if covariance.likely_rounding(n_rows) * trace < _LEFT_OVERLAP * pairs.values.min():
                 return replace(bounded, left=self._applied(pairs.vectors[0] / np.sqrt(pairs.values)))
-        self.noise = max(self.noise, 10 * last_place)
+        self.noise = max(self.noise, 10 * EPS * trace)
         if not self.wants_left and 2 * is_open.sum() < len(is_open):  # as where a few columns repeat others
             mixed = self._verified_among(bounded, is_open)
             if self.accepts(mixed):
