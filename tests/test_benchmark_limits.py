@@ -42,4 +42,4 @@ def test_a_cold_start_counts_what_it_compiles(monkeypatch):
     from benchmarks.limits.rows import of_compiling
 
     script = Script("all_finite(np.ones(3))", "import numpy as np; from dimfold._matrix.checks import all_finite", True)
-    assert of_compiling(Case("", "", script)).note == "1 kernels, 0 inlined"
+    assert of_compiling(Case("", "", script)).note == "1 kernels"

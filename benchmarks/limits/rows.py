@@ -22,7 +22,7 @@ from benchmarks.case import Case, Script
 from benchmarks.limits.work import Step, Work
 from benchmarks.measure import enter_script, run_once, run_script
 from benchmarks.split import wrapped
-from dimfold._kernels.jit import _FLAGS
+from dimfold._kernels.pipeline import OPTIONS
 
 MOST_ROUNDS, ROUNDS_SECONDS = 10, 3
 SMALL_ENTRIES = 200_000
@@ -32,8 +32,7 @@ import atexit, gc, numba, pathlib
 
 def count():
     ours = [d for d in gc.get_objects() if type(d) is numba.core.registry.CPUDispatcher and "dimfold" in d.__module__]
-    is_part = [d.targetoptions.get("forceinline", False) for d in ours for _ in d.signatures]
-    pathlib.Path({path!r}).write_text(f"{{is_part.count(False)}} {{is_part.count(True)}}")
+    pathlib.Path({path!r}).write_text(str(sum(len(d.signatures) for d in ours)))
 
 atexit.register(count)
 """
@@ -132,20 +131,18 @@ def of_import(case: Case) -> Row:
 
 
 def of_compiling(case: Case) -> Row:
-    def empty(**flags: Any) -> float:
-        return min(timeit.repeat(lambda: numba.njit(lambda: None, **_FLAGS, **flags).compile(()), number=1))
-
+    empty = min(timeit.repeat(lambda: numba.njit(lambda: None, **OPTIONS).compile(()), number=1))
     with tempfile.NamedTemporaryFile("r") as counts:
         script = case.ours._replace(setup=case.ours.setup + COUNT_COMPILED.format(path=counts.name))
         seconds = run_script(script, case.load()).seconds
-        n_kernels, n_parts = map(int, counts.read().split())
-    first = Script("jit.numba.njit(lambda: None, **jit._FLAGS).compile(())", "from dimfold._kernels import jit")
+        n_kernels = int(counts.read())
+    first = Script("jit.numba.njit(lambda: None, **jit.OPTIONS).compile(())", "from dimfold._kernels import jit")
     parts = {
         "Starting the compiler": min(run_script(first, None).seconds for _ in range(3)),
-        "Empty kernels": (n_kernels - 1) * empty() + n_parts * empty(no_cpython_wrapper=True),
+        "Empty kernels": (n_kernels - 1) * empty,
     }
     least, largest = sum(parts.values()), max(parts, key=parts.__getitem__)
-    return Row(seconds, least, f"{largest}, {parts[largest] / least:.0%}", f"{n_kernels} kernels, {n_parts} inlined")
+    return Row(seconds, least, f"{largest}, {parts[largest] / least:.0%}", f"{n_kernels} kernels")
 
 
 def of_serving(case: Case) -> Row:

@@ -23,7 +23,7 @@ from dimfold._matrix.inputs import as_matrix
 from dimfold._matrix.statistics import column_stats
 from dimfold._operators.matrix import MatrixOperator
 from dimfold._operators.panels import PanelledColumns
-from dimfold._operators.products import STEP_WIDTHS
+from dimfold._operators.products import SHORT_ROW, STEP_WIDTHS
 from dimfold._operators.quartets import Quartets
 from dimfold._operators.rank_one import combine_rows, subtract_outer
 from dimfold._operators.recurrence import ONE_PRODUCT, by_products
@@ -45,10 +45,9 @@ def _with_indices(X: Any, index_dtype: Any, layout: Any = scipy.sparse.csr_array
 
 def _rehearse_transform(model: Any, dtype: Any, index_dtype: Any) -> None:
     n_features = model.n_features_in_
-    for columns in ([0], [min(1, n_features - 1), 0]):  # a tidy row, and one that must be sorted
-        if len(columns) <= n_features:
-            row = scipy.sparse.csr_array((np.ones(len(columns), dtype), columns, [0, len(columns)]), (1, n_features))
-            model.transform(_with_indices(row, index_dtype))
+    for columns in ([0], np.arange(SHORT_ROW)[::-1] % n_features):  # a short, tidy row, and one that is neither
+        row = scipy.sparse.csr_array((np.ones(len(columns), dtype), columns, [0, len(columns)]), (1, n_features))
+        model.transform(_with_indices(row, index_dtype))
     if isinstance(model, RandomProjection):
         model.transform_one(np.zeros(1, index_dtype), np.ones(1, dtype))
         if model.kind_ != "sparse":  # a batch with many entries for each feature makes a table of R
@@ -62,20 +61,21 @@ def _rehearse_transform(model: Any, dtype: Any, index_dtype: Any) -> None:
     model.transform(_with_indices(np.eye(2, n_features, dtype=dtype), index_dtype, scipy.sparse.csc_array))
 
 
-def _rehearse_products(X: Any) -> None:
+def _rehearse_products(X: Any, thin: Any) -> None:
     """A solver picks its block width and precision by the size of the job, so small fits meet only some of them."""
     with Job() as job:
-        operator = MatrixOperator(as_matrix(X, job), single=True)
+        operators = [MatrixOperator(as_matrix(rows, job), single=True) for rows in (X, thin)]
         dense = MatrixOperator(as_matrix(X.toarray(), job), single=X.dtype == np.float32)
         square, wide = (sparse_rows(_with_indices(rows, X.indices.dtype)) for rows in (X[: X.shape[1]], X.T))
         for width, dtype in itertools.product(STEP_WIDTHS, (np.float32, np.float64)):
             V = np.ones((X.shape[1], width), dtype)
-            operator.adjoint(operator.apply(V))
-            operator.gram(V)
+            for operator in operators:
+                operator.adjoint(operator.apply(V))
+                operator.gram(V)
             dense.gram(V)
             by_products(np.copy, job, V, ONE_PRODUCT)
             for weights in (None, np.ones(X.shape[0])):
-                PanelledColumns(operator.matrix, wide, weights).gram(V)
+                PanelledColumns(operators[0].matrix, wide, weights).gram(V)
             Quartets(square, V.dtype, job).recur(V, ONE_PRODUCT)
             for factors in (None, np.ones(len(V))):
                 subtract_outer(job, V, factors, combine_rows(job, factors, V))
@@ -86,7 +86,7 @@ def _rehearse_fits(dtype: Any, index_dtype: Any) -> None:
     values = (rng.random((400, 300)) * 0.97 ** np.arange(300)).astype(dtype)
     tall, thin = (_with_indices(values * (rng.random(values.shape) < share), index_dtype) for share in (0.5, 0.01))
     wide = _with_indices(tall.T, index_dtype)
-    _rehearse_products(tall)
+    _rehearse_products(tall, thin)
     for k, X in itertools.product(_COMPONENT_COUNTS, (tall, wide)):
         for model in (PCA(k, solver="lanczos"), PCA(k, solver="lanczos", scale=True, whiten=True), TruncatedSVD(k)):
             model.fit_transform(X)

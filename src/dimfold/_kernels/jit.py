@@ -15,15 +15,8 @@ import numpy as np
 from numba.core.compiler_lock import global_compiler_lock
 
 from dimfold._kernels.cache import KernelCache
-from dimfold._kernels.pipeline import KernelCompiler
-
-_FLAGS = {
-    "nogil": True,
-    "error_model": "numpy",
-    "no_cfunc_wrapper": True,
-    "_nrt": False,
-    "pipeline_class": KernelCompiler,
-}
+from dimfold._kernels.parts import inlined
+from dimfold._kernels.pipeline import OPTIONS, KernelCompiler
 
 # A child that was forked while another thread compiled would wait for the compiler for ever, so fork waits instead.
 if hasattr(os, "register_at_fork"):
@@ -36,8 +29,8 @@ def kernel(function: Callable[..., Any] | None = None, /, *, inline: bool = Fals
     if function is None:
         return lambda function: kernel(function, inline=inline)
     if inline:
-        return numba.njit(function, forceinline=True, no_cpython_wrapper=True, **_FLAGS)
-    dispatcher = numba.njit(function, **_FLAGS)
+        return inlined(function)
+    dispatcher = numba.njit(function, pipeline_class=KernelCompiler, **OPTIONS)
     dispatcher._cache = KernelCache(function)
     return dispatcher
 

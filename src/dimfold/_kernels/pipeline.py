@@ -4,6 +4,7 @@ from typing import Any
 
 from numba.core import compiler, typed_passes, untyped_passes
 
+OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
 # Kernels have no closures and no array expressions. Legalising inserts deletions, which only serve to count references.
 _NEEDLESS_PASSES = (untyped_passes.InlineClosureLikes, typed_passes.NopythonRewrites, typed_passes.IRLegalization)
 

@@ -8,7 +8,6 @@ Offsets count elements from the start of a contiguous array, whatever its shape.
 """
 
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -17,9 +16,9 @@ from numba.core import cgutils, types
 from numba.core.registry import cpu_target
 from numba.core.types.containers import UniTuple
 from numba.core.types.misc import unliteral
-from numba.extending import intrinsic
 
 from dimfold._kernels.aligned import CACHE_LINE
+from dimfold._kernels.parts import as_intrinsic
 from dimfold._kernels.vector_type import INT32, Vector, broadcast, coerce, shuffle
 
 
@@ -34,18 +33,7 @@ def register_bytes() -> int:
 
 
 def _operation(define: Callable[..., Any]) -> Any:
-    """Make an intrinsic from ``define(*argument_types) -> (result_type, emit(context, builder, *values))``."""
-
-    def typer(_: Any, *arguments: Any) -> Any:
-        result, emit = define(*arguments)
-        return result(*arguments), lambda context, builder, _, values: emit(context, builder, *values)
-
-    code = define.__code__
-    parameter = inspect.Parameter
-    names = ("typing_context", *code.co_varnames[: code.co_argcount])
-    typer.__signature__ = inspect.Signature([parameter(name, parameter.POSITIONAL_OR_KEYWORD) for name in names])  # type: ignore[attr-defined]
-    typer.__name__, typer.__doc__ = define.__name__, define.__doc__
-    return intrinsic(typer)
+    return as_intrinsic(define, like=define)
 
 
 def _suffix(vector: ir.VectorType) -> str:

@@ -20,12 +20,12 @@ from dimfold._kernels import simd
 from dimfold._kernels.aligned import CACHE_BYTES
 from dimfold._kernels.jit import kernel, read_only
 from dimfold._kernels.stack import stack_array
-from dimfold._matrix.blocks import Block, SparseBlock, as_reals
+from dimfold._matrix.blocks import Block, SparseBlock, as_reals, count_entries
 from dimfold._operators import dense
 
 # In entries. On a loaded server a line takes several hundred nanoseconds to arrive, and an entry about one to use.
 _ROWS_AHEAD, _RUNS_AHEAD = 1024, 160
-_SHORT_ROW, _LONG_ROW = 20, 64
+SHORT_ROW, _LONG_ROW = 20, 64
 _GROUP_ENTRIES, _GROUP_NUMBERS = 100_000, 8192
 _FEWEST_LANES = 4
 STEP_WIDTHS = (4, 8, 16)
@@ -145,12 +145,6 @@ def _scatter(row: Any, run: Any, W: Any, column: int, like: Any, rounds: Any, fa
 
 
 @kernel(inline=True)
-def _has_short_rows(indptr: Any) -> bool:
-    """Then the loops over runs and the fetching ahead cost more than the entries do."""
-    return indptr[-1] - indptr[0] < _SHORT_ROW * (len(indptr) - 1)
-
-
-@kernel(inline=True)
 def _gather_short(indptr: Any, indices: Any, data: Any, i: int, V: Any, bias: Any, like: Any) -> Any:
     """``_gather`` with the same bits, for a ``V`` of one run. LLVM does not unroll a loop that reads its own end."""
     entry, total = np.uintp(indptr[i]), simd.load(bias, 0, like)
@@ -163,14 +157,29 @@ def _gather_short(indptr: Any, indices: Any, data: Any, i: int, V: Any, bias: An
 
 
 @kernel
+def _multiply_short(indptr: Any, indices: Any, data: Any, V: Any, bias: Any, out: Any, like: Any) -> None:
+    for i in range(len(indptr) - 1):
+        simd.store(out, i * len(like), _gather_short(indptr, indices, data, i, V, bias, like))
+
+
+@kernel
+def _add_gram_short(indptr: Any, indices: Any, data: Any, V: Any, bias: Any, W: Any, like: Any) -> None:
+    total = simd.load(W, V.size, like)
+    for i in range(len(indptr) - 1):
+        run = _gather_short(indptr, indices, data, i, V, bias, like)
+        entry, total = np.uintp(indptr[i]), total + run
+        while entry < np.uintp(indptr[i + 1]):
+            at = np.intp(indices[entry]) * W.shape[1]
+            simd.store(W, at, simd.multiply_add(simd.conjugate(data[entry]), run, simd.load(W, at, like)))
+            entry += np.uintp(1)
+    simd.store(W, V.size, total)
+
+
+@kernel
 def _csr_multiply(
     indptr: Any, indices: Any, data: Any, weights: Any, V: Any, bias: Any, out: Any, like: Any, rounds: Any, far: bool
 ) -> None:
     width = out.shape[1]
-    if weights is None and width == len(like) <= 16 and not far and _has_short_rows(indptr):
-        for i in range(len(indptr) - 1):
-            simd.store(out, i * width, _gather_short(indptr, indices, data, i, V, bias, like))
-        return
     for i in range(len(indptr) - 1):
         row = (indices, data, np.intp(indptr[i]), np.intp(indptr[i + 1]))
         _fetch_rows(*row)
@@ -196,21 +205,9 @@ def _csr_add_adjoint(indptr: Any, indices: Any, data: Any, U: Any, W: Any, like:
 def _csr_add_gram(
     indptr: Any, indices: Any, data: Any, V: Any, bias: Any, W: Any, like: Any, rounds: Any, far: bool
 ) -> None:
-    sums = V.size
-    if V.shape[1] == len(like) and not far and _has_short_rows(indptr):
-        total = simd.load(W, sums, like)
-        for i in range(len(indptr) - 1):
-            run = _gather_short(indptr, indices, data, i, V, bias, like)
-            entry, total = np.uintp(indptr[i]), total + run
-            while entry < np.uintp(indptr[i + 1]):
-                at = np.intp(indices[entry]) * W.shape[1]
-                simd.store(W, at, simd.multiply_add(simd.conjugate(data[entry]), run, simd.load(W, at, like)))
-                entry += np.uintp(1)
-        simd.store(W, sums, total)
-        return
     # Long rows go in groups, so that V and W take turns in the cache. Short ones go singly: the CPU then foresees where
     # a row's second loop ends from its first.
-    n_rows, runs = len(indptr) - 1, stack_array(_GROUP_NUMBERS, V.dtype)
+    n_rows, sums, runs = len(indptr) - 1, V.size, stack_array(_GROUP_NUMBERS, V.dtype)
     length = (indptr[-1] - indptr[0]) // max(1, n_rows)
     group = 1 if length < _LONG_ROW else max(1, min(_GROUP_ENTRIES // length, _GROUP_NUMBERS // len(like)))
     for top in range(0, n_rows, group):
@@ -235,6 +232,12 @@ def _lanes_for(n_reals: int, most: int = 16) -> tuple[None, ...]:
 def _manner(block: SparseBlock, sums: np.ndarray, vectors: np.ndarray) -> tuple[bool | None, bool]:
     """The kernels' ``rounds`` and ``far``, for real ``sums``."""
     return (sums.itemsize == 4 and block.data.dtype.char == "d") or None, vectors.nbytes > CACHE_BYTES
+
+
+def _is_short(block: SparseBlock, V: np.ndarray, like: tuple[None, ...]) -> bool:
+    """Whether the loops over runs and the fetching ahead would cost more than the entries do."""
+    is_one_run = V.shape[1] == len(like) <= STEP_WIDTHS[-1]
+    return is_one_run and V.nbytes <= CACHE_BYTES and count_entries(block) < SHORT_ROW * block.shape[0]
 
 
 @functools.cache
@@ -267,8 +270,11 @@ def multiply(
     if isinstance(block, SparseBlock):
         V, bias, reals = read_only(as_reals(V)), read_only(as_reals(bias)), as_reals(out)
         like = _lanes_for(reals.shape[1], most=simd.register_bytes())  # eight registers of doubles
-        weights = None if weights is None else read_only(weights)
-        _csr_multiply(*block[:3], weights, V, bias, reals, like, *_manner(block, bias, V))
+        if weights is None and _is_short(block, V, like):
+            _multiply_short(*block[:3], V, bias, reals, like)
+        else:
+            weights = None if weights is None else read_only(weights)
+            _csr_multiply(*block[:3], weights, V, bias, reals, like, *_manner(block, bias, V))
     else:
         block = block if weights is None else np.multiply(block, weights, out=np.empty(block.shape, block.dtype))
         if dense.suits(block, V) and out.dtype == V.dtype:
@@ -300,8 +306,11 @@ def add_gram(V: np.ndarray, bias: np.ndarray, W: np.ndarray, block: Block, first
     Each sparse row is read once, and T never exists. For sparse rows ``V``, ``bias`` and ``W`` are padded.
     """
     if isinstance(block, SparseBlock):
-        V = as_reals(V)
-        _csr_add_gram(*block[:3], V, as_reals(bias), as_reals(W), _lanes_for(V.shape[1]), *_manner(block, V, V))
+        V, bias, W = as_reals(V), as_reals(bias), as_reals(W)
+        if _is_short(block, V, like := _lanes_for(V.shape[1])):
+            _add_gram_short(*block[:3], V, bias, W, like)
+        else:
+            _csr_add_gram(*block[:3], V, bias, W, like, *_manner(block, V, V))
     elif dense.suits(block, V) and dense.is_by_rows(block):
         dense.add_gram(V, bias, W, block)
     else:
