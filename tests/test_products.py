@@ -12,6 +12,7 @@ from dimfold._kernels.job import Job
 from dimfold._matrix.checks import sparse_rows
 from dimfold._matrix.inputs import as_matrix
 from dimfold._matrix.prepared import transposed
+from dimfold._operators import interleaved
 from dimfold._operators.matrix import BothWays, MatrixOperator
 from dimfold._operators.panels import PanelledColumns
 from dimfold._operators.products import STEP_WIDTHS
@@ -161,3 +162,27 @@ def test_single_precision_sums_over_many_fortran_columns_keep_their_digits():
         result = MatrixOperator(as_matrix(A, job), single=True).apply(V)
     exact = A.astype(float) @ V
     assert abs(result - exact).max() <= 2 * max(abs(A @ V - exact).max(), 3e-7 * exact.max())
+
+
+@pytest.mark.parametrize(
+    ("per_row", "n_columns", "width", "dtype", "n_threads"),
+    [
+        (30, 2000, 16, np.float32, 2),  # summed in several blocks
+        (100, 8000, 7, np.float32, 3),
+        (8, 500, 3, np.float64, 1),
+        (30, 2000, 2, np.complex128, 2),
+    ],
+)
+def test_vectors_beside_their_sums_multiply_like_scipys(per_row, n_columns, width, dtype, n_threads):
+    rng, n_entries = np.random.default_rng(0), 1_200_000
+    phase = 0.6 + 0.8j if dtype == np.complex128 else 1
+    entries = (phase * rng.standard_normal(n_entries), rng.integers(n_columns, size=n_entries, dtype=np.int32))
+    A = scipy.sparse.csr_array((*entries, np.arange(0, n_entries + 1, per_row, dtype=np.int32)))
+    V, bias = (phase * rng.standard_normal(shape).astype(dtype) for shape in ((n_columns, width), width))
+    with Job(n_threads) as job, mock.patch.object(interleaved, "gram", wraps=interleaved.gram) as route:
+        operator = MatrixOperator(as_matrix(A, job, allow_complex=True), single=True)
+        gram, sums = operator.gram_with_bias(V, bias)
+    assert route.called
+    scores = A @ V + bias
+    for result, expected in ((gram, A.conj().T @ scores), (sums, scores.sum(axis=0))):
+        np.testing.assert_allclose(result, expected, atol=300 * np.finfo(dtype).eps * abs(expected).max())

@@ -16,11 +16,13 @@ from dimfold._estimators.pca import PCA
 from dimfold._estimators.random_projection import RandomProjection
 from dimfold._estimators.sparse_pca import SparsePCA
 from dimfold._estimators.truncated_svd import TruncatedSVD
+from dimfold._kernels.aligned import CACHE_LINE
 from dimfold._kernels.job import Job
 from dimfold._matrix.checks import sparse_rows
 from dimfold._matrix.formats.opening import open_matrix
 from dimfold._matrix.inputs import as_matrix
 from dimfold._matrix.statistics import column_stats
+from dimfold._operators import interleaved
 from dimfold._operators.matrix import MatrixOperator
 from dimfold._operators.panels import PanelledColumns
 from dimfold._operators.products import SHORT_ROW, STEP_WIDTHS
@@ -72,6 +74,8 @@ def _rehearse_products(X: Any, thin: Any) -> None:
             for operator in operators:
                 operator.adjoint(operator.apply(V))
                 operator.gram(V)
+                for total in (V.dtype, operator.dtype) if V[0].nbytes <= CACHE_LINE else ():
+                    interleaved.gram(operator.matrix, V, V[0], total)
             dense.gram(V)
             by_products(np.copy, job, V, ONE_PRODUCT)
             for weights in (None, np.ones(X.shape[0])):

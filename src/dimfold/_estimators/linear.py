@@ -1,24 +1,19 @@
 """What the estimators with a matrix of components share: scores from rows, and rows from scores."""
 
-from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from dimfold._estimators.base import Estimator
+from dimfold._kernels.job import Job
 from dimfold._matrix.blocks import DENSE_BLOCK_ENTRIES, Block, SparseBlock
 from dimfold._matrix.prepared import with_offsets
 from dimfold._matrix.seam import Matrix
 from dimfold._matrix.statistics import Moments
 from dimfold._operators.matrix import multiply
+from dimfold._operators.rank_one import combine_rows
 from dimfold._operators.standardised import LARGEST_CENTRE_IN_SQUARES, LARGEST_IMPLICIT_CENTRE
-
-
-def strips(vectors: np.ndarray) -> Iterator[slice]:
-    """Runs of rows that are small enough to copy."""
-    step = max(1, DENSE_BLOCK_ENTRIES // vectors.shape[1])
-    return (slice(first, first + step) for first in range(0, len(vectors), step))
 
 
 def _reconstruct(components: Any, factors: Any, scale: Any, mean: Any, out: np.ndarray, block: Block, _: int) -> None:
@@ -42,6 +37,7 @@ class LinearEstimator(Estimator):
 
     def _set_components(
         self,
+        job: Job,
         vectors: np.ndarray,
         dtype: np.dtype,
         n_rows: int,
@@ -67,8 +63,7 @@ class LinearEstimator(Estimator):
             self._offsets[dwarfed] = center[dwarfed]
             center = center - self._offsets
         center = center if scale is None else center / scale
-        for rows in strips(vectors):
-            self._bias -= center[rows] @ vectors[rows]
+        self._bias -= combine_rows(job, center, vectors)
 
     def _stored(self, matrix: Matrix) -> Matrix:
         return matrix if self._offsets is None else with_offsets(matrix, self._offsets)

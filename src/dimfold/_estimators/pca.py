@@ -1,15 +1,16 @@
 """``PCA``."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import numpy as np
 
 from dimfold._arguments import check_flag
 from dimfold._errors import NotFittedError
-from dimfold._estimators.linear import strips
 from dimfold._estimators.spectral import SpectralEstimator
+from dimfold._kernels.job import Job
+from dimfold._matrix.blocks import DENSE_BLOCK_ENTRIES
 from dimfold._matrix.inputs import as_matrix, check_size
 from dimfold._matrix.prepared import with_offsets
 from dimfold._matrix.seam import Matrix
@@ -29,10 +30,16 @@ _FITTED = frozenset({
 })  # fmt: skip
 
 
+def _strips(vectors: np.ndarray) -> Iterator[slice]:
+    """Runs of rows that are small enough to copy."""
+    step = max(1, DENSE_BLOCK_ENTRIES // vectors.shape[1])
+    return (slice(first, first + step) for first in range(0, len(vectors), step))
+
+
 def _unexplained(triplets: Triplets, norms: np.ndarray) -> float:
     """The norm of what the components leave over, column by column, so that one huge column cannot drown the rest."""
     rests = []
-    for rows in strips(triplets.right):
+    for rows in _strips(triplets.right):
         explained = triplets.right[rows] * triplets.values / np.where(norms[rows] > 0, norms[rows], 1)[:, None]
         shares = 1 - np.square(explained).sum(axis=1)
         rests.append(np.minimum(norms[rows] * np.sqrt(shares * (shares > 1e-11)), triplets.values[-1]))
@@ -85,12 +92,14 @@ class PCA(SpectralEstimator):
         scale = self._scale_for(moments, matrix.shape[0])
         enough = share and math.sqrt(share) * safe_norm(moments.scaled_spread(scale))
         triplets = self._find(matrix, moments, moments.mean, scale, goal, enough)
-        self._set_model(triplets, moments, scale, matrix.shape[0], matrix.dtype)
+        self._set_model(matrix.job, triplets, moments, scale, matrix.shape[0], matrix.dtype)
         for name in [name for name in self.__dict__ if name.startswith("_batches") or name == "n_samples_seen_"]:
             del self.__dict__[name]
         return triplets
 
-    def _set_model(self, triplets: Triplets, moments: Moments, scale: Any, n_rows: int, dtype: np.dtype) -> None:
+    def _set_model(
+        self, job: Job, triplets: Triplets, moments: Moments, scale: Any, n_rows: int, dtype: np.dtype
+    ) -> None:
         values, root = triplets.values, math.sqrt(max(1, n_rows - 1))
         total = safe_norm(norms := moments.scaled_spread(scale))
         ratios = (values / (total or math.inf)) ** 2
@@ -101,9 +110,9 @@ class PCA(SpectralEstimator):
         whitening = None
         if self.whiten:  # what the rounding of float32 data adds to its rank is not to be blown up either
             offset = math.sqrt(n_rows) * np.abs(moments.mean if scale is None else moments.mean / scale)
-            sizes = sum(offset[rows] @ np.abs(triplets.right[rows]) for rows in strips(triplets.right))
+            sizes = sum(offset[rows] @ np.abs(triplets.right[rows]) for rows in _strips(triplets.right))
             whitening = root / np.where(values > np.finfo(dtype).eps * (values[0] + sizes), values, np.inf)
-        self._set_components(triplets.right, dtype, n_rows, moments, scale, whitening)
+        self._set_components(job, triplets.right, dtype, n_rows, moments, scale, whitening)
         self._deviations = np.append(values / root, noise)
         """Along each component, and then of the noise. Unlike variances, they cannot overflow."""
         self.mean_, self.scale_ = moments.mean.astype(dtype), None if scale is None else scale.astype(dtype)
@@ -163,7 +172,7 @@ class PCA(SpectralEstimator):
                 raise NotFittedError(f"{error} Give partial_fit more rows.") from None
             scale = self._scale_for(running.moments, running.n_rows)
             triplets = running.triplets(scale, goal, share)
-            model._set_model(triplets, running.moments, scale, running.n_rows, dtype)
+            model._set_model(job, triplets, running.moments, scale, running.n_rows, dtype)
             model._set_triplets(triplets, dtype, 2, 0)
         self.__dict__.update(model.__dict__)
         return self.__dict__[name]

@@ -105,7 +105,7 @@ class SparsePCA(LinearEstimator):
         vectors = matrix.job.new_result((n, len(counts)), dtype)
         vectors[:] = 0
         vectors[columns[found.features]] = loadings + 0.0  # which clears negative zeros
-        self._set_components(vectors, dtype, n_rows, moments, scale)
+        self._set_components(matrix.job, vectors, dtype, n_rows, moments, scale)
         self._unmixing = np.linalg.pinv(loadings.T @ loadings, DEPENDENT, hermitian=True)
         self.mean_, self.n_iter_ = moments.mean.astype(dtype), max(1, found.n_iter)
         with np.errstate(over="ignore"):

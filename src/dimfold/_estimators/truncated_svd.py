@@ -75,7 +75,7 @@ class TruncatedSVD(SpectralEstimator):
             values, residuals, right = triplets.values[kept], triplets.residuals[kept], triplets.right[:, kept]
             triplets = replace(triplets, values=values, residuals=residuals, right=right, scores=None)
             spreads, ratios = spreads[kept], ratios[kept]
-        self._set_components(triplets.right, matrix.dtype, n_rows)
+        self._set_components(matrix.job, triplets.right, matrix.dtype, n_rows)
         self.explained_variance_ = ((spreads / math.sqrt(n_rows)) ** 2).astype(matrix.dtype)
         self.explained_variance_ratio_ = ratios.astype(matrix.dtype)
         self.scale_ = None

@@ -134,17 +134,17 @@ class Centred(Wrapper):
 class Demeaned(Wrapper):
     """``inner`` centred on its column means, by work on vectors of length M alone: the cheap way for a wide matrix."""
 
-    def _demean(self, U: np.ndarray) -> np.ndarray:
-        return subtract_outer(self.job, U, None, combine_rows(self.job, None, U) / len(U))
+    def _demean(self, U: np.ndarray, copies: bool = False) -> np.ndarray:
+        return subtract_outer(self.job, U, None, combine_rows(self.job, None, U) / len(U), copies)
 
     def apply(self, V: np.ndarray) -> np.ndarray:
         return self._demean(self.inner.apply(V))
 
     def adjoint(self, U: np.ndarray) -> np.ndarray:
-        return self.inner.adjoint(self._demean(aligned_copy(U)))
+        return self.inner.adjoint(self._demean(U, copies=True))
 
     def outer_gram(self, U: np.ndarray) -> np.ndarray:
-        return self._demean(self.inner.outer_gram(self._demean(aligned_copy(U))))
+        return self._demean(self.inner.outer_gram(self._demean(U, copies=True)))
 
     def gram_memory(self, width: int) -> int:
         return self.inner.gram_memory(width)

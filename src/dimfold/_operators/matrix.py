@@ -1,5 +1,6 @@
 """The operator of a matrix, wherever its rows are kept."""
 
+import operator
 from functools import partial
 from typing import Any
 
@@ -9,8 +10,9 @@ from dimfold._kernels.aligned import CACHE_BYTES, aligned_copy, aligned_zeros
 from dimfold._matrix.blocks import Block, SparseBlock, single_dtype
 from dimfold._matrix.prepared import Prepared
 from dimfold._matrix.seam import InMemory, LocalMatrix, Matrix, is_dense_in_place
-from dimfold._operators import dense, products
+from dimfold._operators import dense, interleaved, products
 from dimfold._operators.base import Adjoint, Operator
+from dimfold._operators.rank_one import add_into
 
 # In nanoseconds. Blocks this brief let all threads finish together.
 _WORK_PER_SHARED_BLOCK = 2_000_000
@@ -65,7 +67,8 @@ def _padded(V: np.ndarray, width: int) -> np.ndarray:
 
 def _entries_per_single_sum(matrix: Matrix) -> int | None:
     """How many entries are summed in float32 before the sum moves to float64. None if moving would cost too much."""
-    entries = max(500_000, 200 * matrix.shape[1])
+    is_far = 32 * matrix.shape[1] > CACHE_BYTES  # entries then cost twice as much
+    entries = max(500_000, (100 if is_far else 200) * matrix.shape[1])
     if entries < matrix.n_entries / 2:
         return entries
     # Several threads have a sum each. A lone one splits its own, so as to be no less accurate.
@@ -134,7 +137,10 @@ class MatrixOperator(Operator):
         elif dtype != self.dtype and (max_entries := _entries_per_single_sum(self.matrix)):
             function, dtype, n_bytes = partial(_add_in_single, function), self.dtype, 3 * n_bytes
         start = partial(aligned_zeros, shape, dtype)
-        total = self.matrix.reduce(function, start, sides=sides, cost=cost, memory=n_bytes, max_entries=max_entries)
+        add = partial(add_into, self.job) if isinstance(self.matrix, LocalMatrix) else operator.iadd
+        total = self.matrix.reduce(
+            function, start, add, sides=sides, cost=cost, memory=n_bytes, max_entries=max_entries
+        )
         return total[:, : like.shape[1]]
 
     def apply(self, V: np.ndarray) -> np.ndarray:
@@ -167,8 +173,13 @@ class MatrixOperator(Operator):
             cut = padded_width - products.STEP_WIDTHS[-1]
             parts = [self.gram_with_bias(V[:, part], padded_bias[part]) for part in (slice(cut), slice(cut, width))]
             return np.hstack([W for W, _ in parts]), np.hstack([sums for _, sums in parts])
-        function = partial(products.add_gram, V if padded_width == width else _padded(V, padded_width), padded_bias)
-        W = self._sum_over_rows(function, n + 1, V, 2 * entry_cost(self.matrix, width))
+        V, cost = V if padded_width == width else _padded(V, padded_width), 2 * entry_cost(self.matrix, width)
+        if interleaved.pays(self.matrix, V):
+            max_entries = None if V.dtype == self.dtype else _entries_per_single_sum(self.matrix)
+            dtype = self.dtype if max_entries else V.dtype
+            W = interleaved.gram(self.matrix, V, padded_bias, dtype, cost=cost, max_entries=max_entries)[:, :width]
+        else:
+            W = self._sum_over_rows(partial(products.add_gram, V, padded_bias), n + 1, V[:, :width], cost)
         return W[:n], W[n]
 
     def gram_memory(self, width: int) -> int:

@@ -21,6 +21,7 @@ from dimfold._matrix.seam import InMemory, Matrix
 from dimfold._matrix.transposing import plan_sort
 from dimfold._operators.matrix import MatrixOperator, entry_cost
 from dimfold._operators.products import STEP_WIDTHS
+from dimfold._operators.rank_one import add_into
 
 _LONG_COLUMN, _FEWEST_ROWS = 32, 10_000
 _LONG_ROW = 400  # its sum would lose too many digits
@@ -98,7 +99,7 @@ class PanelledColumns(MatrixOperator):
         self.matrix.n_passes += 1
         function = partial(_add_panels, columns, 1 << self._shift, read_only(self._working(V)))
         start, cost = partial(aligned_zeros, V.shape, V.dtype), 2 * entry_cost(self.matrix, V.shape[1])
-        return panels.reduce(function, start, cost=cost, memory=V.nbytes)
+        return panels.reduce(function, start, partial(add_into, self.job), cost=cost, memory=V.nbytes)
 
 
 def single_precision_columns(columns: Matrix, rows: SparseBlock, weights: Any, k: int) -> MatrixOperator:

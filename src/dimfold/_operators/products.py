@@ -25,7 +25,7 @@ from dimfold._operators import dense
 
 # In entries. On a loaded server a line takes several hundred nanoseconds to arrive, and an entry about one to use.
 _ROWS_AHEAD, _RUNS_AHEAD = 1024, 160
-SHORT_ROW, _LONG_ROW = 20, 64
+SHORT_ROW, LONG_ROW = 20, 64
 _GROUP_ENTRIES, _GROUP_NUMBERS = 100_000, 8192
 _FEWEST_LANES = 4
 STEP_WIDTHS = (4, 8, 16)
@@ -202,14 +202,28 @@ def _csr_add_adjoint(indptr: Any, indices: Any, data: Any, U: Any, W: Any, like:
 
 
 @kernel
-def _csr_add_gram(
+def _add_gram_of_run(
+    indptr: Any, indices: Any, data: Any, V: Any, bias: Any, W: Any, like: Any, rounds: Any, far: bool
+) -> None:
+    total = simd.load(W, V.size, like)
+    for i in range(len(indptr) - 1):
+        row = (indices, data, np.intp(indptr[i]), np.intp(indptr[i + 1]))
+        run = _gather(row, None, V, 0, None, simd.load(bias, 0, like), like, rounds, far)
+        _fetch_rows(*row)
+        _scatter(row, run, W, 0, like, rounds, far)
+        total += run
+    simd.store(W, V.size, total)
+
+
+@kernel
+def _add_gram_of_runs(
     indptr: Any, indices: Any, data: Any, V: Any, bias: Any, W: Any, like: Any, rounds: Any, far: bool
 ) -> None:
     # Long rows go in groups, so that V and W take turns in the cache. Short ones go singly: the CPU then foresees where
     # a row's second loop ends from its first.
     n_rows, sums, runs = len(indptr) - 1, V.size, stack_array(_GROUP_NUMBERS, V.dtype)
     length = (indptr[-1] - indptr[0]) // max(1, n_rows)
-    group = 1 if length < _LONG_ROW else max(1, min(_GROUP_ENTRIES // length, _GROUP_NUMBERS // len(like)))
+    group = 1 if length < LONG_ROW else max(1, min(_GROUP_ENTRIES // length, _GROUP_NUMBERS // len(like)))
     for top in range(0, n_rows, group):
         bottom = min(top + group, n_rows)
         for column in range(0, V.shape[1], len(like)):
@@ -229,15 +243,18 @@ def _lanes_for(n_reals: int, most: int = 16) -> tuple[None, ...]:
     return simd.lanes(min(most, max(_FEWEST_LANES, 1 << (n_reals - 1).bit_length())))
 
 
-def _manner(block: SparseBlock, sums: np.ndarray, vectors: np.ndarray) -> tuple[bool | None, bool]:
-    """The kernels' ``rounds`` and ``far``, for real ``sums``."""
-    return (sums.itemsize == 4 and block.data.dtype.char == "d") or None, vectors.nbytes > CACHE_BYTES
+def _is_far(vectors: np.ndarray, run: np.ndarray) -> bool:
+    return len(vectors) * run.nbytes > CACHE_BYTES
 
 
-def _is_short(block: SparseBlock, V: np.ndarray, like: tuple[None, ...]) -> bool:
+def _rounds(block: SparseBlock, sums: np.ndarray) -> bool | None:
+    return (sums.itemsize == 4 and block.data.dtype.char == "d") or None
+
+
+def _is_short(block: SparseBlock, V: np.ndarray, bias: np.ndarray, like: tuple[None, ...]) -> bool:
     """Whether the loops over runs and the fetching ahead would cost more than the entries do."""
-    is_one_run = V.shape[1] == len(like) <= STEP_WIDTHS[-1]
-    return is_one_run and V.nbytes <= CACHE_BYTES and count_entries(block) < SHORT_ROW * block.shape[0]
+    is_one_run = len(bias) == len(like) <= STEP_WIDTHS[-1]
+    return is_one_run and count_entries(block) < SHORT_ROW * block.shape[0] and not _is_far(V, bias)
 
 
 @functools.cache
@@ -270,11 +287,11 @@ def multiply(
     if isinstance(block, SparseBlock):
         V, bias, reals = read_only(as_reals(V)), read_only(as_reals(bias)), as_reals(out)
         like = _lanes_for(reals.shape[1], most=simd.register_bytes())  # eight registers of doubles
-        if weights is None and _is_short(block, V, like):
+        if weights is None and _is_short(block, V, bias, like):
             _multiply_short(*block[:3], V, bias, reals, like)
         else:
             weights = None if weights is None else read_only(weights)
-            _csr_multiply(*block[:3], weights, V, bias, reals, like, *_manner(block, bias, V))
+            _csr_multiply(*block[:3], weights, V, bias, reals, like, _rounds(block, bias), _is_far(V, bias))
     else:
         block = block if weights is None else np.multiply(block, weights, out=np.empty(block.shape, block.dtype))
         if dense.suits(block, V) and out.dtype == V.dtype:
@@ -292,7 +309,7 @@ def add_adjoint(W: np.ndarray, block: Block, _: int, U: np.ndarray) -> None:
     """``W += block' @ U``. For sparse rows ``W`` is padded."""
     if isinstance(block, SparseBlock):
         U = read_only(as_reals(U))
-        _csr_add_adjoint(*block[:3], U, as_reals(W), _lanes_for(U.shape[1]), *_manner(block, U, W))
+        _csr_add_adjoint(*block[:3], U, as_reals(W), _lanes_for(U.shape[1]), _rounds(block, U), W.nbytes > CACHE_BYTES)
     elif dense.suits(block, U):
         dense.add_adjoint(W, block, U)
     else:
@@ -307,10 +324,13 @@ def add_gram(V: np.ndarray, bias: np.ndarray, W: np.ndarray, block: Block, first
     """
     if isinstance(block, SparseBlock):
         V, bias, W = as_reals(V), as_reals(bias), as_reals(W)
-        if _is_short(block, V, like := _lanes_for(V.shape[1])):
+        if _is_short(block, V, bias, like := _lanes_for(len(bias))):
             _add_gram_short(*block[:3], V, bias, W, like)
         else:
-            _csr_add_gram(*block[:3], V, bias, W, like, *_manner(block, V, V))
+            is_wide = V.shape[1] == len(bias) >= STEP_WIDTHS[-1]  # and not interleaved
+            (_add_gram_of_runs if is_wide else _add_gram_of_run)(
+                *block[:3], V, bias, W, like, _rounds(block, V), _is_far(V, bias)
+            )
     elif dense.suits(block, V) and dense.is_by_rows(block):
         dense.add_gram(V, bias, W, block)
     else:

@@ -1,4 +1,4 @@
-"""The rank-one terms of implicit centring. NumPy is slow at rows as short as those of a block of vectors."""
+"""Sums over a block of vectors, and the rank-one terms of implicit centring. NumPy is slow at such short rows."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from dimfold._kernels import simd
+from dimfold._kernels.aligned import aligned_empty
 from dimfold._kernels.jit import kernel, read_only
 from dimfold._kernels.job import Job
 from dimfold._kernels.threads import run_parallel
@@ -28,23 +29,23 @@ def _combine_rows(factors: Any, block: np.ndarray, out: np.ndarray, like: Any) -
 
 
 @kernel
-def _subtract_outer(block: np.ndarray, left: Any, right: np.ndarray, like: Any) -> None:
+def _subtract_outer(block: np.ndarray, left: Any, right: np.ndarray, out: np.ndarray, like: Any) -> None:
     n_rows, width = block.shape
     for row in range(n_rows):
         factor = -1.0 if left is None else -left[row]
         if width == len(like):  # as in a Lanczos step, where masks would treble the time
             run = simd.convert(simd.load(block, row * len(like), like), np.float64)
-            simd.store(block, row * len(like), simd.multiply_add(factor, simd.load(right, 0, like), run))
+            simd.store(out, row * len(like), simd.multiply_add(factor, simd.load(right, 0, like), run))
             continue
         for column in range(0, width, len(like)):
             at, n = row * width + column, width - column
             run = simd.convert(simd.load_first(block, at, n, like), np.float64)
             run = simd.multiply_add(factor, simd.load_first(right, column, n, like), run)
             if n >= len(like):
-                simd.store(block, at, run)
+                simd.store(out, at, run)
             else:
                 for lane in range(n):  # a masked store would stall the next row's load
-                    block[row, column + lane] = simd.lane(run, lane)
+                    out[row, column + lane] = simd.lane(run, lane)
 
 
 def _lanes(block: np.ndarray) -> tuple[None, ...]:
@@ -73,11 +74,23 @@ def combine_rows(job: Job, factors: np.ndarray | None, block: np.ndarray) -> np.
     return sum(others, first)
 
 
-def subtract_outer(job: Job, block: np.ndarray, left: np.ndarray | None, right: np.ndarray) -> np.ndarray:
-    """``block - outer(left, right)``, in place if ``block`` is contiguous. None stands for ones."""
+def subtract_outer(
+    job: Job, block: np.ndarray, left: np.ndarray | None, right: np.ndarray, copies: bool = False
+) -> np.ndarray:
+    """``block - outer(left, right)``, where None stands for ones. It may overwrite ``block``, unless it ``copies``."""
     block = np.ascontiguousarray(block)
-    reals = as_reals(block)
-    like = _lanes(reals)
-    right = as_reals(right.astype(np.promote_types(block.dtype, np.float64)))
-    in_parts(job, block, lambda rows: _subtract_outer(reals[rows], None if left is None else left[rows], right, like))
-    return block
+    result = aligned_empty(block.shape, block.dtype) if copies else block
+    reals, out = read_only(as_reals(block)), as_reals(result)
+    right, like = as_reals(right.astype(np.promote_types(block.dtype, np.float64))), _lanes(reals)
+
+    def subtract(rows: slice) -> None:
+        _subtract_outer(reals[rows], None if left is None else left[rows], right, out[rows], like)
+
+    in_parts(job, block, subtract)
+    return result
+
+
+def add_into(job: Job, total: np.ndarray, more: np.ndarray) -> np.ndarray:
+    """``total += more``."""
+    in_parts(job, total, lambda rows: np.add(total[rows], more[rows], out=total[rows]))
+    return total
