@@ -11,8 +11,8 @@ from numpy.lib.stride_tricks import as_strided
 
 from dimfold._kernels import quads, simd
 from dimfold._kernels.aligned import aligned_zeros
+from dimfold._kernels.arrays import stack_array, tail
 from dimfold._kernels.jit import kernel, read_only
-from dimfold._kernels.stack import stack_array
 
 WIDEST = 16
 _ROWS = 8
@@ -31,7 +31,7 @@ def _four_rows(rows: Any, first: int) -> Any:
     entries, n_rows, step = rows
     at, last = first * step, (n_rows - 1) * step
     a, b, c, d = min(at, last), min(at + step, last), min(at + 2 * step, last), min(at + 3 * step, last)
-    return entries[np.uintp(a) :], entries[np.uintp(b) :], entries[np.uintp(c) :], entries[np.uintp(d) :]
+    return tail(entries, a), tail(entries, b), tail(entries, c), tail(entries, d)
 
 
 @kernel(inline=True)
@@ -46,7 +46,8 @@ def _add_scores(rows: Any, top: int, columns: Any, V: Any, run: int, tile: Any, 
     above = below = (zero, zero, zero, zero)
     for column in range(np.uintp(columns[0]), np.uintp(columns[1])):
         simd.prefetch(rows[0], ahead + _ROWS * np.intp(column))
-        factors = simd.load_first(V, np.intp(column) * width + run, width - run, like)
+        at, n = np.intp(column) * width + run, width - run
+        factors = simd.load(V, at, like) if n >= len(like) else simd.load_first(V, at, n, like)
         above = quads.multiply_add(_entries(upper, column), factors, above)
         below = quads.multiply_add(_entries(lower, column), factors, below)
     for row in range(4):

@@ -18,8 +18,8 @@ import numpy as np
 
 from dimfold._kernels import simd
 from dimfold._kernels.aligned import CACHE_BYTES
+from dimfold._kernels.arrays import stack_array
 from dimfold._kernels.jit import kernel, read_only
-from dimfold._kernels.stack import stack_array
 from dimfold._matrix.blocks import Block, SparseBlock, as_reals, count_entries
 from dimfold._operators import dense
 

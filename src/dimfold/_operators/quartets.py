@@ -12,9 +12,9 @@ import numpy as np
 
 from dimfold._kernels import simd
 from dimfold._kernels.aligned import CACHE_BYTES, aligned_empty
+from dimfold._kernels.arrays import stack_array
 from dimfold._kernels.jit import kernel
 from dimfold._kernels.job import Job
-from dimfold._kernels.stack import stack_array
 from dimfold._kernels.threads import run_parallel
 from dimfold._matrix.blocks import SparseBlock, as_reals, count_entries, split_rows, weight
 from dimfold._operators.recurrence import Steps, in_type_of, next_term

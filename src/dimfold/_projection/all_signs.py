@@ -3,8 +3,8 @@
 import numpy as np
 
 from dimfold._kernels import simd
+from dimfold._kernels.arrays import stack_array
 from dimfold._kernels.jit import kernel
-from dimfold._kernels.stack import stack_array
 from dimfold._projection.generator import COLUMNS_PER_SIGN_VECTOR, SIXTEEN, keys_of, words
 from dimfold._projection.intrinsics import with_sign_flips
 from dimfold._projection.row_checks import in_order, row_range, store_part

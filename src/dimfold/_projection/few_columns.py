@@ -7,8 +7,8 @@ In memory, each addition to so few sums would wait for the last, so they stay in
 import numpy as np
 
 from dimfold._kernels import simd
+from dimfold._kernels.arrays import stack_array
 from dimfold._kernels.jit import kernel
-from dimfold._kernels.stack import stack_array
 from dimfold._projection.generator import keys_of, word
 from dimfold._projection.row_checks import row_range
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from dimfold._kernels import simd
+from dimfold._kernels.arrays import stack_array
 from dimfold._kernels.jit import kernel
-from dimfold._kernels.stack import stack_array
 from dimfold._projection.generator import SIXTEEN
 from dimfold._projection.row_checks import in_order, row_range, store_part
 

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from dimfold._kernels import simd
+from dimfold._kernels.arrays import stack_array
 from dimfold._kernels.jit import kernel
-from dimfold._kernels.stack import stack_array
 from dimfold._projection.generator import SIXTEEN, block_start, keys_of, word
 from dimfold._projection.row_checks import in_order, row_range, store_part
 

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from dimfold._kernels import simd
+from dimfold._kernels.arrays import stack_array
 from dimfold._kernels.bits import trailing_zeros
 from dimfold._kernels.jit import kernel
-from dimfold._kernels.stack import stack_array
 from dimfold._projection.generator import SIXTEEN, WIDEST_NARROW_BLOCK, block_start, gaps, keys_of, word
 from dimfold._projection.row_checks import all_finite, in_order, lanes_where, row_range
 

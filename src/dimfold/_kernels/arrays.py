@@ -1,7 +1,8 @@
-"""Scratch space for kernels, which cannot allocate."""
+"""Arrays that kernels make for themselves, though they cannot allocate."""
 
 from typing import Any
 
+from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
@@ -23,3 +24,19 @@ def stack_array(_: Any, length: Any, dtype: Any) -> Any:
         return populate_array(array, data, [size], [step], step, meminfo=None)._getvalue()
 
     return result(length, dtype), emit
+
+
+@intrinsic
+def tail(_: Any, array: Any, start: Any) -> Any:
+    """``array[start:]``, at an address that LLVM cannot trace. A loop then keeps one counter for many, not one each."""
+
+    def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        view = context.make_array(array)(context, builder, values[0])
+        first = context.cast(builder, values[1], start, types.intp)
+        address = builder.gep(view.data, [first])
+        view.data = builder.asm(ir.FunctionType(address.type, [address.type]), "", "=r,0", [address], False)
+        view.nitems = builder.sub(view.nitems, first)
+        view.shape = cgutils.pack_array(builder, [view.nitems])
+        return view._getvalue()
+
+    return array(array, start), emit
