@@ -111,11 +111,11 @@ class Work:
     def adjoint(self, W: np.ndarray, block: SparseBlock, _: int, U: np.ndarray) -> None:
         self._sparse("Products", block, SCATTER, row_bytes(U))
 
-    def gram(self, V: np.ndarray, *arguments: Any) -> None:
-        self._sparse("Products", arguments[-2], BOTH, row_bytes(V))
+    def gram(self, _: np.ndarray, bias: np.ndarray, *arguments: Any) -> None:
+        self._sparse("Products", arguments[-2], BOTH, bias.nbytes)  # the rows of V may lie further apart
 
-    def panels(self, *arguments: Any) -> None:
-        self.gram(*arguments[2:])
+    def panels(self, _: np.ndarray, __: int, V: np.ndarray, *arguments: Any) -> None:
+        self._sparse("Products", arguments[-2], BOTH, row_bytes(V))
 
     def quartets(self, _: Any, block: np.ndarray, steps: Any) -> None:
         for _ in steps:
