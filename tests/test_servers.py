@@ -10,6 +10,7 @@ import textwrap
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import dimfold
@@ -154,7 +155,7 @@ def test_a_named_cpu_carries_the_cache_to_another_machine(tmp_path):
         dimfold.RandomProjection(4, random_state=0),
         dimfold.RandomProjection(64, kind="gaussian", random_state=0),
         dimfold.RandomProjection(64, kind="signs", random_state=0),
-        dimfold.PCA(5),
+        dimfold.PCA(4),
         dimfold.PCA(5, scale=True, whiten=True),
         dimfold.IncompletePCA(2, tol=0.1),
     ],
@@ -169,6 +170,7 @@ def test_after_warmup_a_model_needs_no_other_kernel(model, B, tmp_path):
     for dtype in (np.float32, np.float64):
         X = matrix(10_000, 50).astype(dtype)
         long_indices = scipy.sparse.csr_array((X.data, X.indices.astype(np.int64), X.indptr.astype(np.int64)), X.shape)
+        model.transform(scipy.sparse.eye_array(50, dtype=dtype, format="csr"))
         for rows in (X, X[:1], X[:, ::-1], X.tocsc(), long_indices, X.toarray(), X.toarray("F"), X[:1].toarray()):
             model.transform(rows)
     if hasattr(model, "transform_one"):
@@ -186,8 +188,9 @@ def test_after_warmup_the_usual_fits_need_no_other_kernel():
     del _INPUT_TYPES[1:]  # float64 with 32-bit indices; each other pair would take as long again
     dimfold.warmup()
     ready = loaded_kernels()
-    for X in (matrix(5_000, 100), matrix(3_000, 1_000), matrix(800, 20_000), matrix(900, 700).toarray()):
-        for k in (3, 20):
+    others = matrix(900, 700).toarray(), matrix(3_000, 1_000, per_row=5), matrix(50_000, 3_000)
+    for X in (matrix(5_000, 100), matrix(3_000, 1_000), matrix(800, 20_000), *others):
+        for k in (3, 8, 20):
             for model in (dimfold.PCA(k), dimfold.TruncatedSVD(k), dimfold.RandomProjection(10 * k)):
                 model.fit(X).transform(X)
     report(late=sorted(loaded_kernels() - ready))
@@ -197,6 +200,7 @@ def test_after_warmup_the_usual_fits_need_no_other_kernel():
 
 def test_warmup_takes_any_width_and_names_what_it_cannot_take():
     dimfold.warmup(dimfold.RandomProjection(64, n_features=2**62, random_state=0))
+    dimfold.warmup(dimfold.IncompletePCA(1).fit(np.random.default_rng(0).random((50, 3))))
     with pytest.raises(dimfold.NotFittedError):
         dimfold.warmup(dimfold.PCA())
     with pytest.raises(TypeError, match="not a str"):

@@ -47,7 +47,7 @@ def _with_indices(X: Any, index_dtype: Any, layout: Any = scipy.sparse.csr_array
 
 def _rehearse_transform(model: Any, dtype: Any, index_dtype: Any) -> None:
     n_features = model.n_features_in_
-    for columns in ([0], np.arange(SHORT_ROW)[::-1] % n_features):  # a short, tidy row, and one that is neither
+    for columns in ([0], np.arange(min(SHORT_ROW, n_features))[::-1]):  # a short, tidy row, and one that is neither
         row = scipy.sparse.csr_array((np.ones(len(columns), dtype), columns, [0, len(columns)]), (1, n_features))
         model.transform(_with_indices(row, index_dtype))
     if isinstance(model, RandomProjection):
@@ -94,7 +94,8 @@ def _rehearse_fits(dtype: Any, index_dtype: Any) -> None:
     for k, X in itertools.product(_COMPONENT_COUNTS, (tall, wide)):
         for model in (PCA(k, solver="lanczos"), PCA(k, solver="lanczos", scale=True, whiten=True), TruncatedSVD(k)):
             model.fit_transform(X)
-            model.transform(X)
+            for rows in (X, _with_indices(np.eye(1, X.shape[1], dtype=dtype), index_dtype)):  # long and short
+                model.transform(rows)
         svd(X, k)
     for X in (tall, thin, wide, values):
         for solver in ("lanczos", "covariance"):
