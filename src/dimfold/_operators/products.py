@@ -309,7 +309,7 @@ def add_adjoint(W: np.ndarray, block: Block, _: int, U: np.ndarray) -> None:
     """``W += block' @ U``. For sparse rows ``W`` is padded."""
     if isinstance(block, SparseBlock):
         U = read_only(as_reals(U))
-        _csr_add_adjoint(*block[:3], U, as_reals(W), _lanes_for(U.shape[1]), _rounds(block, U), W.nbytes > CACHE_BYTES)
+        _csr_add_adjoint(*block[:3], U, as_reals(W), _lanes_for(U.shape[1]), _rounds(block, U), _is_far(W, W[:1]))
     elif dense.suits(block, U):
         dense.add_adjoint(W, block, U)
     else:
@@ -320,7 +320,8 @@ def add_adjoint(W: np.ndarray, block: Block, _: int, U: np.ndarray) -> None:
 def add_gram(V: np.ndarray, bias: np.ndarray, W: np.ndarray, block: Block, first_row: int) -> None:
     """With ``T = block @ V + bias``, add ``block' @ T`` to ``W[:-1]`` and the column sums of T to ``W[-1]``.
 
-    Each sparse row is read once, and T never exists. For sparse rows ``V``, ``bias`` and ``W`` are padded.
+    Each sparse row is read once, and T never exists. For sparse rows ``V``, ``bias`` and ``W`` are padded. If
+    ``bias`` is one SIMD vector, the rows of ``V`` and ``W`` may be longer, and only their starts are used.
     """
     if isinstance(block, SparseBlock):
         V, bias, W = as_reals(V), as_reals(bias), as_reals(W)
