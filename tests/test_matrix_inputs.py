@@ -154,8 +154,39 @@ def test_what_is_not_a_matrix_is_refused(call, X, message):
 def test_max_memory_counts_the_copy_of_csc_input(dtype):
     X = scipy.sparse.csc_array(np.ones((1000, 100), dtype))
     with pytest.raises(MemoryError, match="Converting X from CSC to CSR"):
-        dimfold.column_stats(X, max_memory=X.data.nbytes + X.indices.nbytes - 1)
-    assert_array_equal(dimfold.column_stats(X, max_memory="2MB").count, 1000)
+        dimfold.covariance(X, max_memory=X.data.nbytes + X.indices.nbytes - 1)
+    assert_array_equal(dimfold.covariance(X, max_memory="3MB"), 0)
+
+
+@pytest.mark.parametrize("n_threads", [1, 2])
+@pytest.mark.parametrize("dtype", [np.int16, np.float32, np.float64])
+@pytest.mark.parametrize("options", [{}, {"scale": True, "whiten": True}])
+def test_statistics_and_scores_of_csc_input_need_no_copy(dtype, options, n_threads):
+    rng = np.random.default_rng(0)
+    A = (rng.integers(1, 9, (2000, 400)) * (rng.random((2000, 400)) < 0.4)).astype(dtype)
+    A[:, 0], A[:, 1] = 0, 7
+    X, limits = scipy.sparse.csc_array(A), {"max_memory": "500kB", "n_threads": n_threads}
+    stats = dimfold.column_stats(X, **limits)
+    assert_allclose(stats.mean, A.mean(axis=0, dtype=float), rtol=1e-6)
+    assert_allclose(stats.variance, A.var(axis=0, ddof=1, dtype=float), rtol=1e-6)
+    assert_array_equal(stats.count, np.count_nonzero(A, axis=0))
+
+    pca = dimfold.PCA(5, **options).fit(A[:300])
+    expected = (A - pca.mean_.astype(float)) / (pca.scale_ if options else 1) @ pca.components_.T
+    scores = pca.set_params(**limits).transform(X)
+    assert (scores.dtype, scores.flags.c_contiguous) == (pca.components_.dtype, True)
+    assert_allclose(scores, expected / (np.sqrt(pca.explained_variance_) if options else 1), atol=1e-4)
+
+
+def test_csc_input_with_duplicates_or_unsorted_columns():
+    indptr, data = [0, 3, 5], np.array([1.0, 2, 4, 8, 16])
+    for indices in ([2, 0, 1, 1, 0], [2, 0, 2, 1, 1]):
+        X = scipy.sparse.csc_array((data, indices, indptr), shape=(3, 2))
+        A = X.toarray()
+        assert_allclose(dimfold.column_stats(X).variance, A.var(axis=0, ddof=1))
+        pca = dimfold.PCA(1).fit(X)
+        assert_allclose(pca.singular_values_, np.linalg.norm(A - A.mean(axis=0), 2))
+        assert_allclose(pca.transform(X), (A - A.mean(axis=0)) @ pca.components_.T)
 
 
 @pytest.mark.parametrize("n_threads", [1, 2])

@@ -12,6 +12,7 @@ import scipy.sparse
 
 from dimfold._estimators.base import Estimator
 from dimfold._estimators.incomplete_pca import IncompletePCA
+from dimfold._estimators.linear import LinearEstimator
 from dimfold._estimators.pca import PCA
 from dimfold._estimators.random_projection import RandomProjection
 from dimfold._estimators.sparse_pca import SparsePCA
@@ -22,7 +23,7 @@ from dimfold._matrix.checks import sparse_rows
 from dimfold._matrix.formats.opening import open_matrix
 from dimfold._matrix.inputs import as_matrix
 from dimfold._matrix.statistics import column_stats
-from dimfold._operators import interleaved
+from dimfold._operators import columns, interleaved
 from dimfold._operators.matrix import MatrixOperator
 from dimfold._operators.panels import PanelledColumns
 from dimfold._operators.products import SHORT_ROW, STEP_WIDTHS
@@ -47,8 +48,8 @@ def _with_indices(X: Any, index_dtype: Any, layout: Any = scipy.sparse.csr_array
 
 def _rehearse_transform(model: Any, dtype: Any, index_dtype: Any) -> None:
     n_features = model.n_features_in_
-    for columns in ([0], np.arange(min(SHORT_ROW, n_features))[::-1]):  # a short, tidy row, and one that is neither
-        row = scipy.sparse.csr_array((np.ones(len(columns), dtype), columns, [0, len(columns)]), (1, n_features))
+    for indices in ([0], np.arange(min(SHORT_ROW, n_features))[::-1]):  # a short, tidy row, and one that is neither
+        row = scipy.sparse.csr_array((np.ones(len(indices), dtype), indices, [0, len(indices)]), (1, n_features))
         model.transform(_with_indices(row, index_dtype))
     if isinstance(model, RandomProjection):
         model.transform_one(np.zeros(1, index_dtype), np.ones(1, dtype))
@@ -60,7 +61,12 @@ def _rehearse_transform(model: Any, dtype: Any, index_dtype: Any) -> None:
     by_rows, by_columns = np.ones((2, n_features), dtype), np.ones((3, n_features), dtype, order="F")
     for rows in (by_rows[:1], by_rows, by_columns, by_columns[:2]):  # each layout is a type of its own
         model.transform(rows)
-    model.transform(_with_indices(np.eye(2, n_features, dtype=dtype), index_dtype, scipy.sparse.csc_array))
+    csc = _with_indices(np.eye(2, n_features, dtype=dtype), index_dtype, scipy.sparse.csc_array)
+    model.transform(csc)
+    if isinstance(model, LinearEstimator):  # a batch may take either way
+        with Job() as job:
+            matrix: Any = as_matrix(csc, job)
+            columns.multiply(matrix, model.components_.T, np.zeros(model.n_components_), None, None)
 
 
 def _rehearse_products(X: Any, thin: Any) -> None:
@@ -101,6 +107,7 @@ def _rehearse_fits(dtype: Any, index_dtype: Any) -> None:
         for solver in ("lanczos", "covariance"):
             _rehearse_transform(PCA(solver=solver, n_components=2).fit(X), dtype, index_dtype)
     column_stats(tall)
+    column_stats(_with_indices(tall, index_dtype, scipy.sparse.csc_array))
     eigh(_with_indices(wide @ tall, index_dtype), 2)
     for options in (
         {"nonzeros": 8},

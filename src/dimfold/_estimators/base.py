@@ -59,7 +59,7 @@ class Estimator:
 
     def _read(self, X: Any, job: Job, *, fitting: bool) -> Matrix:
         """Check ``X``. A subclass overrides this to ask for more, or for less."""
-        return as_matrix(X, job, min_rows=int(fitting), canonical=fitting)
+        return as_matrix(X, job, min_rows=int(fitting), canonical=fitting, converts_late=not fitting)
 
     def _fit(self, matrix: Matrix) -> None:
         raise NotImplementedError

@@ -8,9 +8,11 @@ import numpy as np
 from dimfold._estimators.base import Estimator
 from dimfold._kernels.job import Job
 from dimfold._matrix.blocks import DENSE_BLOCK_ENTRIES, Block, SparseBlock
+from dimfold._matrix.by_columns import ByColumns
 from dimfold._matrix.prepared import with_offsets
 from dimfold._matrix.seam import Matrix
 from dimfold._matrix.statistics import Moments
+from dimfold._operators import columns
 from dimfold._operators.matrix import multiply
 from dimfold._operators.rank_one import combine_rows
 from dimfold._operators.standardised import LARGEST_CENTRE_IN_SQUARES, LARGEST_IMPLICIT_CENTRE
@@ -69,8 +71,10 @@ class LinearEstimator(Estimator):
         return matrix if self._offsets is None else with_offsets(matrix, self._offsets)
 
     def _transform(self, matrix: Matrix, out: np.ndarray | None) -> Any:
-        V = self.components_.T
-        return multiply(self._stored(matrix), V, self._bias, self._weights, self._whitening, matrix.dtype, out)
+        V, stored = self.components_.T, self._stored(matrix)
+        if out is None and isinstance(stored, ByColumns) and columns.pays(stored, V.shape[1]):
+            return columns.multiply(stored, V, self._bias, self._weights, self._whitening)
+        return multiply(stored, V, self._bias, self._weights, self._whitening, matrix.dtype, out)
 
     def inverse_transform(self, Y: Any, out: np.ndarray | None = None) -> Any:
         """The dense rows that the scores ``Y`` stand for, in the units of the data."""

@@ -66,7 +66,7 @@ class SparsePCA(LinearEstimator):
         self.progress = progress
 
     def _read(self, X: Any, job: Job, *, fitting: bool) -> Matrix:
-        return as_matrix(X, job, min_rows=int(fitting), canonical=fitting, allow_dask=False)
+        return as_matrix(X, job, min_rows=int(fitting), canonical=fitting, converts_late=not fitting, allow_dask=False)
 
     def _counts(self, n_rows: int, n_columns: int) -> np.ndarray:
         size = f"X has {n_rows} sample(s) and {n_columns} feature(s)"

@@ -29,3 +29,12 @@ def aligned_copy(array: np.ndarray, dtype: Any = None) -> np.ndarray:
     copy = aligned_empty(array.shape, dtype or array.dtype)
     copy[...] = array
     return copy
+
+
+def padded(block: np.ndarray, width: int) -> np.ndarray:
+    """With columns of zeros up to ``width``. It is copied only if it needs any."""
+    if block.shape[1] == width:
+        return block
+    wider = aligned_zeros((len(block), width), block.dtype)
+    wider[:, : block.shape[1]] = block
+    return wider

@@ -27,6 +27,7 @@ from dimfold._matrix.transposing import transposed_rows
 
 _LANES = simd.lanes(32)
 _INT32 = np.dtype(np.int32)
+_CSC = (scipy.sparse.csc_array, scipy.sparse.csc_matrix)
 _NAN_ADVICE = (
     "If it marks an unknown value, use dimfold.IncompletePCA, which fits the observed entries only; "
     "otherwise fill it in or drop the row."
@@ -50,6 +51,18 @@ def checked_block(
         block = sorted_rows(block)
         _check_entries(block, job, name, first_row)  # a sum of duplicates can overflow
     return block
+
+
+def sound_columns(X: Any, job: Job, allow_complex: bool, canonical: bool) -> SparseBlock | None:
+    """The transpose of a CSC matrix, in place. Anything else, duplicates and faults are for ``checked_block``."""
+    if not isinstance(X, _CSC):
+        return None
+    try:
+        columns = _as_stored(X, "X", allow_complex)
+        is_tidy = _check_entries(columns, job, "X", 0)
+    except (TypeError, ValueError):
+        return None
+    return columns if is_tidy or not (canonical and _has_duplicates(columns, job)) else None
 
 
 def _check_shape_and_type(X: Any, name: str, allow_complex: bool) -> None:
@@ -136,8 +149,8 @@ def check_structure(X: Any, name: str = "X") -> None:
         check_range(X.col, n_columns, "column", name)
 
 
-def sparse_rows(X: Any, name: str = "X", allow_complex: bool = False, job: Job | None = None) -> SparseBlock:
-    """A SciPy matrix as CSR arrays with a sound ``indptr``. Column indices and values are still unchecked."""
+def _as_stored(X: Any, name: str, allow_complex: bool) -> SparseBlock:
+    """The columns of a CSC matrix, or the rows of any other."""
     _check_shape_and_type(X, name, allow_complex)
     check_structure(X, name)
     layout, dtype = X.format, X.dtype
@@ -153,9 +166,13 @@ def sparse_rows(X: Any, name: str = "X", allow_complex: bool = False, job: Job |
     indptr, indices = X.indptr, X.indices
     if not indptr.dtype == indices.dtype == _INT32:
         indptr, indices = indptr.astype(np.int64, copy=False), indices.astype(np.int64, copy=False)
-    if layout == "csc":
-        return transposed_rows(SparseBlock.of(indptr, indices, data, X.shape[0]), job or Job(n_threads=1))
-    return SparseBlock.of(indptr, indices, data, X.shape[1])
+    return SparseBlock.of(indptr, indices, data, X.shape[layout != "csc"])
+
+
+def sparse_rows(X: Any, name: str = "X", allow_complex: bool = False, job: Job | None = None) -> SparseBlock:
+    """A SciPy matrix as CSR arrays with a sound ``indptr``. Column indices and values are still unchecked."""
+    block = _as_stored(X, name, allow_complex)
+    return transposed_rows(block, job or Job(n_threads=1)) if X.format == "csc" else block
 
 
 @kernel

@@ -7,8 +7,8 @@ import numpy as np
 import scipy.sparse
 
 from dimfold._kernels.job import Job
-from dimfold._matrix.blocks import index_dtype, result_dtype
-from dimfold._matrix.checks import checked_block, dense_numbers, unwrap_sparse_frame
+from dimfold._matrix.by_columns import ByColumns, converted_bytes
+from dimfold._matrix.checks import checked_block, dense_numbers, sound_columns, unwrap_sparse_frame
 from dimfold._matrix.seam import InMemory, Matrix
 from dimfold._matrix.sources.base import Source
 from dimfold._matrix.sources.dask_arrays import DaskMatrix, is_dask, refuse_dask
@@ -26,10 +26,12 @@ def as_matrix(
     allow_dask: bool = True,
     canonical: bool = True,
     once: bool = False,
+    converts_late: bool = False,
 ) -> Matrix:
     """Check ``X`` and bind it to ``job``. The rows of a source or a Dask array are checked as they are read.
 
-    ``canonical=False`` lets sparse rows keep their duplicates. ``once`` says that one pass is likely.
+    ``canonical=False`` lets sparse rows keep their duplicates. ``once`` says that one pass is likely. A caller
+    that ``converts_late`` may do without the rows of a CSC matrix, and plans no memory before it asks for them.
     """
     matrix: Matrix
     if is_dask(X):
@@ -40,6 +42,10 @@ def as_matrix(
         check = partial(checked_block, job=job, name=name, allow_complex=allow_complex, canonical=canonical)
         matrix = bind(X, job, check, once)
         dense_numbers(np.empty((0, 0), matrix.dtype), name, allow_complex)  # the type is refused before any pass
+    elif columns := sound_columns(X, job, allow_complex, canonical):
+        matrix = ByColumns(columns, job, name)
+        if not converts_late:
+            matrix.block  # noqa: B018
     else:
         hold_conversion(X := unwrap_sparse_frame(X), job, name)
         matrix = InMemory(checked_block(X, job, name=name, allow_complex=allow_complex, canonical=canonical), job)
@@ -50,8 +56,7 @@ def as_matrix(
 def hold_conversion(X: Any, job: Job, name: str) -> None:
     is_sparse: bool = scipy.sparse.issparse(X)
     if is_sparse and X.format != "csr":
-        entry_bytes = result_dtype(X.dtype).itemsize + index_dtype(max(X.nnz, *X.shape)).itemsize
-        job.hold(X.nnz * entry_bytes, f"Converting {name} from {X.format.upper()} to CSR")
+        job.hold(converted_bytes(X.nnz, X.shape, X.dtype), f"Converting {name} from {X.format.upper()} to CSR")
 
 
 def check_size(shape: tuple[int, int], name: str = "X", min_rows: int = 1) -> None:

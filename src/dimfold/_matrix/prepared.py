@@ -9,6 +9,7 @@ import numpy as np
 import scipy.sparse
 
 from dimfold._matrix.blocks import DENSE_BLOCK_ENTRIES, Block, SparseBlock, index_dtype
+from dimfold._matrix.by_columns import ByColumns
 from dimfold._matrix.seam import InMemory, Matrix
 from dimfold._matrix.transposing import transposed_rows
 
@@ -89,6 +90,8 @@ def transposed(matrix: Matrix, weights: np.ndarray | None) -> Matrix | None:
         return None
     if not isinstance(block := matrix.block, SparseBlock):
         return InMemory(block.T, matrix.job) if weights is None and block.dtype.kind != "c" else None
+    if isinstance(matrix, ByColumns) and weights is None and matrix.dtype.kind != "c":
+        return matrix.columns
     n_bytes = (matrix.n_entries + matrix.shape[1]) * (block.indices.itemsize + max(8, block.data.itemsize))
     if not matrix.job.fits(4 * n_bytes):
         return None

@@ -13,6 +13,7 @@ import numpy as np
 
 from dimfold._kernels.job import Job
 from dimfold._kernels.threads import run_parallel
+from dimfold._lazy import lazy_property
 from dimfold._matrix.blocks import (
     DENSE_BLOCK_ENTRIES,
     Block,
@@ -234,7 +235,10 @@ class InMemory(LocalMatrix):
         self.is_sparse = isinstance(block, SparseBlock)
         self.dtype = result_dtype(block.data.dtype if isinstance(block, SparseBlock) else block.dtype)
         self.n_entries = count_entries(block)
-        self._known_shares: dict[tuple[int, float], list[Share]] = {}
+
+    @lazy_property
+    def _known_shares(self) -> dict[tuple[int, float], list[Share]]:
+        return {}
 
     def _rounds(self, n_threads: int, block_entries: float) -> Generator[Sequence[Share], None, None]:
         if (n_threads, block_entries) not in self._known_shares:

@@ -11,6 +11,7 @@ from dimfold._kernels.aligned import CACHE_BYTES, aligned_zeros
 from dimfold._kernels.jit import kernel, read_only
 from dimfold._kernels.job import Job
 from dimfold._matrix.blocks import IN_PLACE_BLOCK_ENTRIES, Block, SparseBlock
+from dimfold._matrix.by_columns import ByColumns
 from dimfold._matrix.inputs import as_matrix
 from dimfold._matrix.seam import Matrix, is_dense_in_place
 
@@ -45,6 +46,14 @@ class Moments(NamedTuple):
         return self.spread if scale is None else self.spread / scale
 
 
+@kernel(inline=True)
+def _terms(value: Any, column: Any, frame: Any) -> Any:
+    d, one = np.float64(value), np.float64(value != 0)
+    if frame is not None:
+        d = (d * frame[0, column] - frame[1, column]) * one
+    return simd.with_lane(simd.with_lane(simd.with_lane(simd.splat(d, _SUMS), 0, one), 2, d * d), 3, abs(d))
+
+
 @kernel
 def _add_entries(sums: np.ndarray, indices: np.ndarray, data: np.ndarray, frame: Any) -> None:
     is_far = 8 * sums.size > CACHE_BYTES
@@ -52,11 +61,17 @@ def _add_entries(sums: np.ndarray, indices: np.ndarray, data: np.ndarray, frame:
         if is_far:
             simd.prefetch(sums, 4 * np.intp(indices[np.uintp(min(entry + _AHEAD, len(data) - 1))]))
         column = np.uintp(indices[entry])
-        d, one = np.float64(data[entry]), np.float64(data[entry] != 0)
-        if frame is not None:
-            d = (d * frame[0, column] - frame[1, column]) * one
-        terms = simd.with_lane(simd.with_lane(simd.with_lane(simd.splat(d, _SUMS), 0, one), 2, d * d), 3, abs(d))
-        simd.store(sums, 4 * np.intp(column), simd.load(sums, 4 * np.intp(column), _SUMS) + terms)
+        at = 4 * np.intp(column)
+        simd.store(sums, at, simd.load(sums, at, _SUMS) + _terms(data[entry], column, frame))
+
+
+@kernel
+def _sum_columns(sums: np.ndarray, indptr: np.ndarray, data: np.ndarray, first_column: int, frame: Any) -> None:
+    for column in range(len(sums)):
+        total = simd.splat(0.0, _SUMS)
+        for entry in range(np.uintp(indptr[column] - indptr[0]), np.uintp(indptr[column + 1] - indptr[0])):
+            total += _terms(data[entry], np.uintp(first_column + column), frame)
+        simd.store(sums, 4 * column, total)
 
 
 @kernel
@@ -108,17 +123,26 @@ def _add_sums(sums: np.ndarray, more: np.ndarray) -> np.ndarray:
     return np.add(sums, more, sums)
 
 
+def _values(stored: np.ndarray, part: str) -> np.ndarray:
+    return read_only(np.ascontiguousarray(getattr(stored, part)))
+
+
+def _fill_sums(frame: np.ndarray | None, part: str, sums: np.ndarray, columns: SparseBlock, first: int) -> None:
+    _sum_columns(sums, columns.indptr, _values(columns.data[columns.entries], part), first, frame)
+
+
 def _add_block(frame: np.ndarray | None, part: str, sums: np.ndarray, block: Block, _: int) -> None:
     if isinstance(block, SparseBlock):
-        data = np.ascontiguousarray(getattr(block.data[entries := block.entries], part))
-        _add_entries(sums, block.indices[entries], read_only(data), frame)
+        _add_entries(sums, block.indices[entries := block.entries], _values(block.data[entries], part), frame)
     else:
         by_kind = aligned_zeros((4, len(sums) + -len(sums) % len(_COLUMNS)))
-        _add_dense_rows(by_kind, read_only(np.ascontiguousarray(getattr(block, part))), frame)
+        _add_dense_rows(by_kind, _values(block, part), frame)
         _add_sums(sums, by_kind.T[: len(sums)])
 
 
 def _sums(matrix: Matrix, part: str, frame: np.ndarray | None = None) -> np.ndarray:
+    if isinstance(matrix, ByColumns):
+        return matrix.columns.map(partial(_fill_sums, frame, part), 4, np.float64, cost=0.6)
     n_columns, cost, max_entries = matrix.shape[1], 0.6 if matrix.is_sparse else 0.2, None
     if not matrix.is_sparse and is_dense_in_place(matrix) and matrix.dtype.kind == "f":
         max_entries = IN_PLACE_BLOCK_ENTRIES
@@ -177,7 +201,7 @@ def column_stats(
     Sparse input stays sparse, and sums are kept in float64 whatever its type.
     """
     with Job(n_threads, max_memory, progress) as job:
-        matrix = as_matrix(X, job, once=True)
+        matrix = as_matrix(X, job, once=True, converts_late=True)
         mean, spread, count = column_moments(matrix)
     _fill_variances(spread, matrix.shape[0], variance := np.empty(len(spread), matrix.dtype))
     return ColumnStats(mean.astype(matrix.dtype, copy=False), variance, count)

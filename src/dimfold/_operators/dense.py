@@ -10,7 +10,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from dimfold._kernels import quads, simd
-from dimfold._kernels.aligned import aligned_zeros
+from dimfold._kernels.aligned import aligned_zeros, padded
 from dimfold._kernels.arrays import stack_array, tail
 from dimfold._kernels.jit import kernel, read_only
 
@@ -46,8 +46,7 @@ def _add_scores(rows: Any, top: int, columns: Any, V: Any, run: int, tile: Any, 
     above = below = (zero, zero, zero, zero)
     for column in range(np.uintp(columns[0]), np.uintp(columns[1])):
         simd.prefetch(rows[0], ahead + _ROWS * np.intp(column))
-        at, n = np.intp(column) * width + run, width - run
-        factors = simd.load(V, at, like) if n >= len(like) else simd.load_first(V, at, n, like)
+        factors = simd.load(V, np.intp(column) * width + run, like)
         above = quads.multiply_add(_entries(upper, column), factors, above)
         below = quads.multiply_add(_entries(lower, column), factors, below)
     for row in range(4):
@@ -75,7 +74,7 @@ def _products(rows: Any, V: Any, offsets: Any, scores: Any, W: Any, sums: Any, l
     """``T = rows @ V + offsets``, where ``offsets`` has one row or all. Each other array may be empty.
 
     T is written to ``scores``, ``rows' T`` is added to ``W``, and the column sums of T to ``sums``. ``rows`` is their
-    memory, their number, and the step from one to the next.
+    memory, their number, and the step from one to the next. ``V`` and ``W`` are padded to whole SIMD vectors.
     """
     (_, n_rows, step), n, width = rows, max(len(V), len(W)), offsets.shape[1]
     tile = stack_array(_TILE, offsets.dtype)
@@ -124,7 +123,8 @@ def _lanes(vectors: np.ndarray) -> tuple[None, ...]:
 def _run(rows: np.ndarray, V: Any, offsets: np.ndarray, scores: Any = None, W: Any = None) -> np.ndarray:
     """As ``_products``, with None for what is absent. Return the column sums."""
     dtype, width, like = offsets.dtype, offsets.shape[1], _lanes(offsets)
-    nothing, sums = np.empty((0, width), dtype), np.zeros(0 if W is None else width + -width % len(like))
+    whole = width + -width % len(like)
+    nothing, sums = np.empty((0, width), dtype), np.zeros(0 if W is None else whole)
     part = nothing if W is None else aligned_zeros((len(W), len(sums)), dtype)
     rows = rows.astype(dtype, copy=False)
     if rows.flags.c_contiguous:
@@ -132,7 +132,7 @@ def _run(rows: np.ndarray, V: Any, offsets: np.ndarray, scores: Any = None, W: A
     else:
         step = rows.strides[0] // rows.itemsize
         entries = as_strided(rows, ((len(rows) - 1) * step + rows.shape[1],), (rows.itemsize,))
-    entries, V, offsets = map(read_only, (entries, nothing if V is None else V, offsets))
+    entries, V, offsets = map(read_only, (entries, nothing if V is None else padded(V, whole), offsets))
     _products((entries, len(rows), step), V, offsets, nothing if scores is None else scores, part, sums, like)
     if W is not None:
         W += part[:, :width]

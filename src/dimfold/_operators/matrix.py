@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from dimfold._kernels.aligned import CACHE_BYTES, aligned_copy, aligned_zeros
+from dimfold._kernels.aligned import CACHE_BYTES, aligned_copy, aligned_zeros, padded
 from dimfold._matrix.blocks import Block, SparseBlock, single_dtype
 from dimfold._matrix.prepared import Prepared
 from dimfold._matrix.seam import InMemory, LocalMatrix, Matrix, is_dense_in_place
@@ -57,12 +57,6 @@ def _dense_entries(matrix: Matrix, vectors: np.ndarray, is_weighted: bool = Fals
     if is_dense_in_place(matrix) and matrix.dtype == vectors.dtype and vectors.dtype.kind == "f" and not is_weighted:
         return int(_WORK_PER_SHARED_BLOCK / entry_cost(matrix, vectors.shape[1]))
     return int(max(12 * matrix.shape[1], matrix.job.room(8_000_000) // (8 * matrix.job.n_threads)))
-
-
-def _padded(V: np.ndarray, width: int) -> np.ndarray:
-    padded = aligned_zeros((len(V), width), V.dtype)
-    padded[:, : V.shape[1]] = V
-    return padded
 
 
 def _entries_per_single_sum(matrix: Matrix) -> int | None:
@@ -173,7 +167,7 @@ class MatrixOperator(Operator):
             cut = padded_width - products.STEP_WIDTHS[-1]
             parts = [self.gram_with_bias(V[:, part], padded_bias[part]) for part in (slice(cut), slice(cut, width))]
             return np.hstack([W for W, _ in parts]), np.hstack([sums for _, sums in parts])
-        V, cost = V if padded_width == width else _padded(V, padded_width), 2 * entry_cost(self.matrix, width)
+        V, cost = padded(V, padded_width), 2 * entry_cost(self.matrix, width)
         if interleaved.pays(self.matrix, V):
             max_entries = None if V.dtype == self.dtype else _entries_per_single_sum(self.matrix)
             dtype = self.dtype if max_entries else V.dtype
