@@ -116,16 +116,17 @@ class Centred(Wrapper):
     def __init__(self, inner: Operator, center: np.ndarray) -> None:
         super().__init__(inner)
         self.center = center.astype(inner.dtype)
+        self._conjugate = self.center.conj()
 
     def apply(self, V: np.ndarray) -> np.ndarray:
         return subtract_outer(self.job, self.inner.apply(V), None, combine_rows(self.job, self.center, V))
 
     def adjoint(self, U: np.ndarray) -> np.ndarray:
-        return subtract_outer(self.job, self.inner.adjoint(U), self.center.conj(), combine_rows(self.job, None, U))
+        return subtract_outer(self.job, self.inner.adjoint(U), self._conjugate, combine_rows(self.job, None, U))
 
     def gram(self, V: np.ndarray) -> np.ndarray:
         W, sums = self.inner.gram_with_bias(V, -combine_rows(self.job, self.center, V))
-        return subtract_outer(self.job, W, self.center.conj(), sums)
+        return subtract_outer(self.job, W, self._conjugate, sums)
 
     def gram_memory(self, width: int) -> int:
         return self.inner.gram_memory(width)

@@ -119,9 +119,6 @@ class MatrixOperator(Operator):
 
     def _sum_over_rows(self, function: Any, n_rows: int, like: np.ndarray, cost: float, sides: Any = ()) -> np.ndarray:
         shape = (n_rows, self._padded_width(like.shape[1]))
-        if (rows := self._quick_rows(like)) is not None:
-            function(total := np.zeros(shape, like.dtype), rows, 0, *sides)
-            return total[:, : like.shape[1]]
         n_bytes = shape[0] * shape[1] * like.itemsize * (1 if self.matrix.is_sparse else 2)
         dtype, max_entries = like.dtype, _dense_entries(self.matrix, like)
         if not self.matrix.is_sparse:
@@ -151,6 +148,9 @@ class MatrixOperator(Operator):
 
     def adjoint(self, U: np.ndarray) -> np.ndarray:
         U = self._working(U)
+        if (rows := self._quick_rows(U)) is not None:
+            products.add_adjoint(W := np.zeros((self.shape[1], self._padded_width(U.shape[1])), U.dtype), rows, 0, U)
+            return W[:, : U.shape[1]]
         return self._sum_over_rows(products.add_adjoint, self.shape[1], U, entry_cost(self.matrix, U.shape[1]), (U,))
 
     def gram(self, V: np.ndarray) -> np.ndarray:
@@ -158,7 +158,12 @@ class MatrixOperator(Operator):
 
     def gram_with_bias(self, V: np.ndarray, bias: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
         V = self._working(V)
-        (n, width), padded_width = V.shape, self._padded_width(V.shape[1])
+        n, width = V.shape
+        if width == 4 and (rows := self._quick_rows(V)) is not None:  # a step, which needs no padding
+            W = np.zeros((n + 1, width), V.dtype)
+            products.add_gram(V, np.zeros(width, V.dtype) if bias is None else bias.astype(V.dtype), W, rows, 0)
+            return W[:n], W[n]
+        padded_width = self._padded_width(width)
         padded_bias = np.zeros(padded_width, V.dtype)
         if bias is not None:
             padded_bias[:width] = bias

@@ -13,6 +13,7 @@ from dimfold._kernels.threads import run_parallel
 from dimfold._matrix.blocks import as_reals
 
 T = TypeVar("T")
+_NARROW, _WIDE = simd.lanes(4), simd.lanes(8)
 
 
 @kernel
@@ -21,11 +22,11 @@ def _combine_rows(factors: Any, block: np.ndarray, out: np.ndarray, like: Any) -
     for first in range(0, n_rows, 256):  # a run of rows stays in the cache for all its columns
         for column in range(0, width, len(like)):
             n = width - column
-            total = simd.load_first(out, column, n, like)
+            total = other = simd.splat(0.0, like)
             for row in range(first, min(first + 256, n_rows)):
                 run = simd.load_first(block, row * width + column, n, like)
-                total = simd.multiply_add(1.0 if factors is None else factors[row], run, total)
-            simd.store_first(out, column, n, total)
+                total, other = other, simd.multiply_add(1.0 if factors is None else factors[np.uintp(row)], run, total)
+            simd.store_first(out, column, n, simd.load_first(out, column, n, like) + (total + other))
 
 
 @kernel
@@ -48,30 +49,31 @@ def _subtract_outer(block: np.ndarray, left: Any, right: np.ndarray, out: np.nda
                     out[row, column + lane] = simd.lane(run, lane)
 
 
-def _lanes(block: np.ndarray) -> tuple[None, ...]:
-    return simd.lanes(4 if block.shape[1] <= 4 else 8)
+def _count_parts(job: Job, block: np.ndarray, effort: int = 1) -> int:
+    return job.threads_for(block.size * effort / 6)
 
 
 def in_parts(job: Job, block: np.ndarray, function: Callable[[slice], T], effort: int = 1) -> list[T]:
     """``function(rows)`` for each thread's rows of ``block``, where it does ``effort`` small things for an entry."""
-    n_rows, n_parts = len(block), job.threads_for(block.size * effort / 6)
+    n_rows, n_parts = len(block), _count_parts(job, block, effort)
     if n_parts == 1:
         return [function(slice(0, n_rows))]
     return run_parallel(lambda part: function(slice(n_rows * part // n_parts, n_rows * (part + 1) // n_parts)), n_parts)
 
 
+def _combined(factors: np.ndarray | None, reals: np.ndarray) -> np.ndarray:
+    _combine_rows(factors, reals, out := np.zeros(reals.shape[1]), _NARROW if len(out) <= 4 else _WIDE)
+    return out
+
+
 def combine_rows(job: Job, factors: np.ndarray | None, block: np.ndarray) -> np.ndarray:
     """``factors @ block`` in double precision, where None stands for ones."""
     reals = read_only(as_reals(np.ascontiguousarray(block)))
-    like = _lanes(reals)
-
-    def combine(rows: slice) -> np.ndarray:
-        out = np.zeros(block.shape[1], np.promote_types(block.dtype, np.float64))
-        _combine_rows(None if factors is None else factors[rows], reals[rows], as_reals(out), like)
-        return out
-
-    first, *others = in_parts(job, block, combine)
-    return sum(others, first)
+    if _count_parts(job, block) == 1:
+        out = _combined(factors, reals)
+    else:
+        out = np.sum(in_parts(job, block, lambda rows: _combined(_part(factors, rows), reals[rows])), axis=0)
+    return out.view(np.complex128) if block.dtype.kind == "c" else out
 
 
 def subtract_outer(
@@ -81,13 +83,17 @@ def subtract_outer(
     block = np.ascontiguousarray(block)
     result = aligned_empty(block.shape, block.dtype) if copies else block
     reals, out = read_only(as_reals(block)), as_reals(result)
-    right, like = as_reals(right.astype(np.promote_types(block.dtype, np.float64))), _lanes(reals)
-
-    def subtract(rows: slice) -> None:
-        _subtract_outer(reals[rows], None if left is None else left[rows], right, out[rows], like)
-
-    in_parts(job, block, subtract)
+    right = as_reals(right.astype(np.complex128 if block.dtype.kind == "c" else np.float64))
+    like = _NARROW if len(right) <= 4 else _WIDE
+    if _count_parts(job, block) == 1:
+        _subtract_outer(reals, left, right, out, like)
+    else:
+        in_parts(job, block, lambda rows: _subtract_outer(reals[rows], _part(left, rows), right, out[rows], like))
     return result
+
+
+def _part(factors: np.ndarray | None, rows: slice) -> np.ndarray | None:
+    return None if factors is None else factors[rows]
 
 
 def add_into(job: Job, total: np.ndarray, more: np.ndarray) -> np.ndarray:
