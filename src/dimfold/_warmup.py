@@ -80,8 +80,8 @@ def _rehearse_products(X: Any, thin: Any) -> None:
             for operator in operators:
                 operator.adjoint(operator.apply(V))
                 operator.gram(V)
-                for total in (V.dtype, operator.dtype) if V[0].nbytes <= CACHE_LINE else ():
-                    interleaved.gram(operator.matrix, V, V[0], total)
+                for stretch in (None, X.nnz) if V[0].nbytes <= CACHE_LINE else ():
+                    interleaved.gram(operator.matrix, V, V[0], stretch, 1.0)
             dense.gram(V)
             by_products(np.copy, job, V, ONE_PRODUCT)
             for weights in (None, np.ones(X.shape[0])):

@@ -45,6 +45,8 @@ class Job:
         self._held = 0
         # Of what is held, buffers that would grow with max_memory: their bytes, and their share of it.
         self.reserved, self.reserved_share = 0, 0.0
+        self.is_iterating = False
+        """Many more passes over the matrix are likely."""
         self._holds_blas = False
         self._entered: contextlib.ExitStack | None = None  # most small jobs enter nothing
 

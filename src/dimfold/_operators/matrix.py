@@ -1,6 +1,5 @@
 """The operator of a matrix, wherever its rows are kept."""
 
-import operator
 from functools import partial
 from typing import Any
 
@@ -13,10 +12,12 @@ from dimfold._matrix.seam import InMemory, LocalMatrix, Matrix, is_dense_in_plac
 from dimfold._operators import dense, interleaved, products
 from dimfold._operators.base import Adjoint, Operator
 from dimfold._operators.rank_one import add_into
+from dimfold._operators.sums import Sums, add_up, local_job
 
 # In nanoseconds. Blocks this brief let all threads finish together.
 _WORK_PER_SHARED_BLOCK = 2_000_000
 _ROWS_PER_SINGLE_SUM = 4096
+_CHEAP_READ = 0.5
 
 
 def entry_cost(matrix: Matrix, width: int) -> float:
@@ -70,12 +71,6 @@ def _entries_per_single_sum(matrix: Matrix) -> int | None:
     return int(0.6 * matrix.n_entries) if is_alone else None
 
 
-def _add_in_single(function: Any, total: np.ndarray, *arguments: Any) -> None:
-    part = aligned_zeros(total.shape, single_dtype(total.dtype))
-    function(part, *arguments)
-    total += part
-
-
 def suits_single_precision(matrix: Matrix, column_count: float) -> bool:
     """Whether products in float32 are faster, and likely good to 5e-7. Their error grows as the root of a sum's length.
 
@@ -117,22 +112,22 @@ class MatrixOperator(Operator):
         self.matrix.n_passes += rows is not None
         return rows
 
+    def _stretch(self, vectors: np.ndarray) -> int | None:
+        return _entries_per_single_sum(self.matrix) if self.matrix.is_sparse and vectors.dtype != self.dtype else None
+
     def _sum_over_rows(self, function: Any, n_rows: int, like: np.ndarray, cost: float, sides: Any = ()) -> np.ndarray:
-        shape = (n_rows, self._padded_width(like.shape[1]))
-        n_bytes = shape[0] * shape[1] * like.itemsize * (1 if self.matrix.is_sparse else 2)
-        dtype, max_entries = like.dtype, _dense_entries(self.matrix, like)
-        if not self.matrix.is_sparse:
-            if dtype != self.dtype and max_entries:
-                max_entries = min(max_entries, _ROWS_PER_SINGLE_SUM * self.shape[1])
-            dtype = self.dtype  # each block is summed apart anyway
-        elif dtype != self.dtype and (max_entries := _entries_per_single_sum(self.matrix)):
-            function, dtype, n_bytes = partial(_add_in_single, function), self.dtype, 3 * n_bytes
-        start = partial(aligned_zeros, shape, dtype)
-        add = partial(add_into, self.job) if isinstance(self.matrix, LocalMatrix) else operator.iadd
-        total = self.matrix.reduce(
-            function, start, add, sides=sides, cost=cost, memory=n_bytes, max_entries=max_entries
-        )
-        return total[:, : like.shape[1]]
+        matrix, width = self.matrix, like.shape[1]
+        shape = (n_rows, self._padded_width(width))
+        n_bytes = shape[0] * shape[1] * like.itemsize * (1 if matrix.is_sparse else 2)
+        if stretch := self._stretch(like):
+            in_two_levels = partial(Sums.of, function, shape, like.dtype, self.dtype)
+            return add_up(matrix, in_two_levels, stretch, sides=sides, cost=cost, memory=3 * n_bytes)[:, :width]
+        if (max_entries := _dense_entries(matrix, like)) and like.dtype != self.dtype:
+            max_entries = min(max_entries, _ROWS_PER_SINGLE_SUM * self.shape[1])
+        dtype = like.dtype if matrix.is_sparse else self.dtype  # each dense block is summed apart anyway
+        start, add = partial(aligned_zeros, shape, dtype), partial(add_into, local_job(matrix))
+        total = matrix.reduce(function, start, add, sides=sides, cost=cost, memory=n_bytes, max_entries=max_entries)
+        return total[:, :width]
 
     def apply(self, V: np.ndarray) -> np.ndarray:
         V = self._working(V)
@@ -168,15 +163,13 @@ class MatrixOperator(Operator):
         if bias is not None:
             padded_bias[:width] = bias
         # A pass of their own costs a few last vectors less than padding them to a whole run would.
-        if padded_width - width >= 12 and width < 64 and isinstance(self.matrix, InMemory):
+        if padded_width - width >= 12 and width < 64 and self.matrix.read_cost < _CHEAP_READ:
             cut = padded_width - products.STEP_WIDTHS[-1]
             parts = [self.gram_with_bias(V[:, part], padded_bias[part]) for part in (slice(cut), slice(cut, width))]
             return np.hstack([W for W, _ in parts]), np.hstack([sums for _, sums in parts])
         V, cost = padded(V, padded_width), 2 * entry_cost(self.matrix, width)
         if interleaved.pays(self.matrix, V):
-            max_entries = None if V.dtype == self.dtype else _entries_per_single_sum(self.matrix)
-            dtype = self.dtype if max_entries else V.dtype
-            W = interleaved.gram(self.matrix, V, padded_bias, dtype, cost=cost, max_entries=max_entries)[:, :width]
+            W = interleaved.gram(self.matrix, V, padded_bias, self._stretch(V), cost)[:, :width]
         else:
             W = self._sum_over_rows(partial(products.add_gram, V, padded_bias), n + 1, V[:, :width], cost)
         return W[:n], W[n]

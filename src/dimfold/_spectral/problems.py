@@ -103,13 +103,16 @@ class Problem(abc.ABC):
 
         return multiply
 
+    def _panel_cost(self, width: int) -> float:
+        return self.operator.cost(width)
+
     def _in_panels(self, product: Product, block: np.ndarray, n_rows: int, most_bytes: float = math.inf) -> np.ndarray:
         """``product(block)``, in the panels of columns that suit the cache, the job's memory and ``most_bytes``."""
         operator, n_columns = self.operator, block.shape[1]
 
         def cost(width: int) -> float:
             copying = (len(block) + n_rows) * n_columns * (width < n_columns)
-            return math.ceil(n_columns / width) * (operator.cost(width) + 20_000) + copying
+            return math.ceil(n_columns / width) * (self._panel_cost(width) + 20_000) + copying
 
         def fits(width: int) -> bool:
             n_bytes = self.work.product_memory(width)
@@ -261,6 +264,10 @@ class Gram(Hermitian):
         elif self.goal.which == "largest":  # A v is zero to rounding, and any left null vector completes the triplet
             passes |= np.abs(pairs.values) <= (self.goal.floor * self.norm) ** 2
         return bool(passes.all()) and self.resolves(pairs.values)
+
+    def _panel_cost(self, width: int) -> float:
+        """The rows of A'A V are padded to whole SIMD vectors."""
+        return self.operator.cost(width if self.wants_left or width <= 4 else width + -width % 8)
 
     def _applied(self, V: np.ndarray) -> np.ndarray:
         return self._in_panels(self._counted(self.operator.apply), V, self.operator.shape[0])

@@ -71,6 +71,8 @@ def _run(
             )
             factorisation.adopt(guess.values[is_good], guess.take(is_good).vectors)
             hints = None if is_good.all() else guess.vectors[0][:, ~is_good]
+        job.is_iterating = True
+        held.callback(setattr, job, "is_iterating", False)
         outcome = iterate(factorisation, goal, plan, partial(_aim, problem, plan, margin), hints, gives_up, held)
         del factorisation
     with job.holding(sum(vectors.nbytes for vectors in outcome.vectors), purpose):

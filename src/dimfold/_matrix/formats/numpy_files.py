@@ -59,6 +59,7 @@ class _Array:
             raise ValueError("it holds pickled objects, not numbers. Save a sparse matrix with scipy.sparse.save_npz")
         self.shape = shape[::-1] if self.by_columns else shape
         self._stream, self._file, self._start, self.is_deflated = stream, file, stream.tell(), is_deflated
+        self.is_unzipped = isinstance(stream, zipfile.ZipExtFile)
         self._allocate: Any = Buffer().array if direct else np.empty
         self._whole: np.ndarray | None = None
         self.n_bytes = math.prod(shape) * self.dtype.itemsize
@@ -73,7 +74,7 @@ class _Array:
         if self._stream.tell() != (position := self._start + rows.start * row_bytes):
             self._stream.seek(position)
         part = self._allocate(shape, self.dtype)
-        fill(self._stream, part, _UNZIPPED_AT_ONCE if isinstance(self._stream, zipfile.ZipExtFile) else None)
+        fill(self._stream, part, _UNZIPPED_AT_ONCE if self.is_unzipped else None)
         self._file.check()
         return part
 

@@ -3,6 +3,7 @@
 import math
 import mmap
 import tempfile
+import threading
 from typing import Any
 
 import numpy as np
@@ -83,9 +84,19 @@ class Spool(Scratch):
     def __init__(self) -> None:
         super().__init__()
         self._image = Buffer()
-        self._extents: list[tuple[int, int, tuple[int, ...], list[tuple[int, np.dtype, int]]]] = []
+        self._extents: dict[int, tuple[int, int, tuple[int, ...], list[tuple[int, np.dtype, int]]]] = {}
+        self._lock = threading.Lock()
 
-    def add(self, block: Block) -> None:
+    @property
+    def n_blocks(self) -> int:
+        return len(self._extents)
+
+    def add(self, block: Block, number: int | None = None) -> None:
+        """As the block of that number, or as the next. Any thread may call it."""
+        with self._lock:
+            self._write(block, self.n_blocks if number is None else number)
+
+    def _write(self, block: Block, number: int) -> None:
         arrays = block.trimmed()[:3] if isinstance(block, SparseBlock) else (block,)
         starts = np.cumsum([0, *(_round_up(array.nbytes, 64) for array in arrays)]).tolist()
         length = _round_up(starts[-1], HUGE_PAGE)
@@ -96,7 +107,7 @@ class Spool(Scratch):
         for array, start in zip(arrays, starts, strict=False):
             image[start : start + array.nbytes].view(array.dtype).reshape(array.shape)[...] = array
         layout = [(start, array.dtype, array.size) for array, start in zip(arrays, starts, strict=False)]
-        self._extents.append((self.append(image), length, block.shape, layout))
+        self._extents[number] = (self.append(image), length, block.shape, layout)
 
     def finish(self) -> "Spool":
         del self._image

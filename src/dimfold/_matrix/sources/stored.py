@@ -91,7 +91,7 @@ class CsrArrays:
             check_indices(indices := self._indices[entries], self.form.n_columns)  # while the values are still read
             return indices
 
-        # Decompression is most of the time.
+        # Decompressing, or the checksum alone, is most of the time.
         data, indices = run_parallel(fetch, 2) if n_threads > 1 else map(fetch, range(2))
         return csr_rows(pointers, indices, data.astype(self.form.dtype, copy=False), self.form.n_columns)
 
@@ -103,7 +103,7 @@ class CsrArrays:
         pointers = self._indptr[0:1].astype(np.int64)
         if pointers[0] != 0:
             raise ValueError("its indptr does not start at 0")
-        n_threads = job.threads_for(self.n_entries) if getattr(self._data, "is_deflated", False) else 1
+        n_threads = job.threads_for(self.n_entries) if getattr(self._data, "is_unzipped", False) else 1
         for low, high in even_cuts(self.n_rows, n_bytes // 64):
             pointers = self._checked(np.concatenate([pointers, self._indptr[low + 1 : high + 1].astype(np.int64)]))
             ranges = sparse_cuts(pointers, self.form, n_bytes)

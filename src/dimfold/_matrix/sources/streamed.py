@@ -6,7 +6,6 @@ later passes each thread fetches its own blocks: from a spool if the source is s
 
 import contextlib
 import itertools
-import math
 import shutil
 import tempfile
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
@@ -51,7 +50,7 @@ class StreamedMatrix(LocalMatrix):
         self._spool: Spool | None = None
         self._is_direct = source.direct() is not None
         self._may_spool = True
-        self._n_direct_passes = 0
+        self._n_direct_passes, self._tried_copying = 0, False
 
     def describe(self) -> None:
         """Take the shape and the costs from the source, which knows them by now."""
@@ -99,22 +98,19 @@ class StreamedMatrix(LocalMatrix):
             self.job.report(f"reading, {(spool.size if spool else 0) // 10**6:,} MB so far")
         self._spool = spool and spool.finish()
 
-    def _copy_to_spool(self) -> None:
-        """Only to save time, so it is left undone where memory or disk is short."""
-        spool = None
-        try:
+    def _spool_for_speed(self) -> Spool | None:
+        """One for this pass to fill, if many more are to come. It only saves time, so it is tried once, given room."""
+        self._n_direct_passes += 1
+        if self._tried_copying or not (self.job.is_iterating or self._n_direct_passes >= _PASSES_BEFORE_COPYING):
+            return None
+        self._tried_copying = True
+        with contextlib.suppress(OSError):
             if self._stays_cached and 4 * self._size < shutil.disk_usage(tempfile.gettempdir()).free:
-                spool = self._new_spool()
-            if spool is not None:
-                for _, block in self._fetched([(number, 0, 1) for number in range(len(self._bounds) - 1)], math.inf):
-                    spool.add(block)
-                self._spool = spool.finish()
-        except OSError:
-            if spool is not None:
-                spool.close()
+                return self._new_spool()
+        return None
 
     def _fetched(
-        self, tasks: list[tuple[int, int, int]], block_entries: float
+        self, tasks: list[tuple[int, int, int]], block_entries: float, copy: Spool | None
     ) -> Generator[tuple[int, Block], None, None]:
         """For each (number, part, count) in ``tasks``, that one of ``count`` parts of the block of that number."""
         with contextlib.ExitStack() as stack:
@@ -123,19 +119,27 @@ class StreamedMatrix(LocalMatrix):
             for number, part, count in tasks:
                 first, end = self._bounds[number : number + 2]
                 slab = _unchecked(fetch(first, end)) if fetch else self._spool.block(number)  # type: ignore[union-attr]
+                if copy is not None and part == 0:
+                    with contextlib.suppress(OSError):
+                        copy.add(slab, number)
                 for share in deal(slab, count, block_entries, first)[part : part + 1]:
                     yield from share
 
     def _parallel_round(self, n_threads: int, block_entries: float) -> Generator[Sequence[Share], None, None]:
         n_blocks = len(self._bounds) - 1
         n_whole = n_blocks - n_blocks % n_threads  # the rest are shared, so that no thread waits for the others
+        copy = self._spool_for_speed() if self._spool is None else None
         with contextlib.ExitStack() as stack:
             shares = []
             for thread in range(n_threads):
                 tasks = [(number, 0, 1) for number in range(thread, n_whole, n_threads)]
                 tasks += [(number, thread, n_threads) for number in range(n_whole, n_blocks)]
-                shares.append(stack.enter_context(contextlib.closing(self._fetched(tasks, block_entries))))
+                shares.append(stack.enter_context(contextlib.closing(self._fetched(tasks, block_entries, copy))))
             yield shares
+        if copy is not None and copy.finish().n_blocks == n_blocks:
+            self._spool = copy
+        elif copy is not None:
+            copy.close()
 
     def _reading_rounds(self, n_threads: int, block_entries: float) -> Generator[Sequence[Share], None, None]:
         wanted = not self._is_direct and (bool(self._bounds) or not self._once)
@@ -161,10 +165,6 @@ class StreamedMatrix(LocalMatrix):
         self.describe()  # the count of entries may have been a guess
 
     def _rounds(self, n_threads: int, block_entries: float) -> Generator[Sequence[Share], None, None]:
-        if self._spool is None and self._is_direct and self._bounds:
-            self._n_direct_passes += 1
-            if self._n_direct_passes == _PASSES_BEFORE_COPYING:
-                self._copy_to_spool()
         if self._spool is not None or (self._is_direct and self._bounds):
             return self._parallel_round(n_threads, block_entries)
         return self._reading_rounds(n_threads, block_entries)
