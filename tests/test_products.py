@@ -8,6 +8,7 @@ import scipy.sparse
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import dimfold
 from dimfold._kernels.job import Job
 from dimfold._matrix.checks import sparse_rows
 from dimfold._matrix.inputs import as_matrix
@@ -173,14 +174,19 @@ def test_single_precision_sums_over_many_fortran_columns_keep_their_digits():
         (30, 2000, 2, np.complex128, 2),
     ],
 )
-def test_vectors_beside_their_sums_multiply_like_scipys(per_row, n_columns, width, dtype, n_threads):
+@pytest.mark.parametrize("is_streamed", [False, True])
+def test_vectors_beside_their_sums_multiply_like_scipys(per_row, n_columns, width, dtype, n_threads, is_streamed):
     rng, n_entries = np.random.default_rng(0), 1_200_000
     phase = 0.6 + 0.8j if dtype == np.complex128 else 1
     entries = (phase * rng.standard_normal(n_entries), rng.integers(n_columns, size=n_entries, dtype=np.int32))
     A = scipy.sparse.csr_array((*entries, np.arange(0, n_entries + 1, per_row, dtype=np.int32)))
     V, bias = (phase * rng.standard_normal(shape).astype(dtype) for shape in ((n_columns, width), width))
-    with Job(n_threads) as job, mock.patch.object(interleaved, "gram", wraps=interleaved.gram) as route:
-        operator = MatrixOperator(as_matrix(A, job, allow_complex=True), single=True)
+    rows = dimfold.from_blocks(lambda: [A]) if is_streamed else A
+    with (
+        Job(n_threads, "12MB" if is_streamed else None) as job,
+        mock.patch.object(interleaved, "gram", wraps=interleaved.gram) as route,
+    ):
+        operator = MatrixOperator(as_matrix(rows, job, allow_complex=True), single=True)
         gram, sums = operator.gram_with_bias(V, bias)
     assert route.called
     scores = A @ V + bias

@@ -285,17 +285,29 @@ def test_a_stream_may_be_cut_differently_each_time(X):
     assert (source.tocsr() != X).nnz == 0
 
 
-@pytest.mark.parametrize("n_passes", [0, 1, 3])
-def test_a_file_that_changes_during_a_fit_is_an_error(X, tmp_path, monkeypatch, n_passes):
-    source, passes = stored(X, "csr.npz", tmp_path), itertools.count()
+def truncate_after(n_passes, path, monkeypatch):
+    passes = itertools.count()
 
     def start_pass(*_):
         if next(passes) == n_passes:
-            os.truncate(tmp_path / "csr.npz", 1000)
+            os.truncate(path, 1000)
 
     monkeypatch.setattr(dimfold._kernels.job.Job, "start_pass", start_pass)
+
+
+@pytest.mark.parametrize(("solver", "n_passes"), [("lanczos", 0), ("lanczos", 1), ("covariance", 2)])
+def test_a_file_that_changes_during_a_fit_is_an_error(X, tmp_path, monkeypatch, solver, n_passes):
+    source = stored(X, "csr.npz", tmp_path)
+    truncate_after(n_passes, tmp_path / "csr.npz", monkeypatch)
     with pytest.raises(ValueError, match="has changed since it was opened"):
-        dimfold.PCA(4, solver="lanczos", **SMALL).fit(source)
+        dimfold.PCA(4, solver=solver, max_memory="2MB").fit_transform(source)
+
+
+@pytest.mark.parametrize("n_threads", [1, 2, 5])
+def test_after_its_first_step_lanczos_reads_only_its_copy(X, tmp_path, monkeypatch, n_threads):
+    source, pca = stored(X, "csr.npz", tmp_path), dimfold.PCA(4, solver="lanczos", tol=1e-9, **SMALL)
+    truncate_after(2, tmp_path / "csr.npz", monkeypatch)
+    assert_is_pca_of(X.toarray(), pca, pca.set_params(n_threads=n_threads).fit_transform(source))
 
 
 def open_scratch_files(folder):

@@ -68,6 +68,7 @@ def _combined(job: Job, sums: Sums, more: Sums) -> Sums:
 
 def add_up(matrix: Matrix, start: Callable[[], Sums], stretch: int | None, **options: Any) -> np.ndarray:
     """``matrix.reduce``, with at most ``stretch`` entries in each sum of the first level."""
-    longest = 0 if isinstance(matrix, InMemory) else stretch or np.inf  # in memory, each block is a whole stretch
+    # In memory each block is a whole stretch, and what a Dask task returns must not change afterwards.
+    longest = 0 if isinstance(matrix, InMemory) or matrix.sum_cost else stretch or np.inf
     add, job = partial(Sums.add, stretch=longest), local_job(matrix)
     return matrix.reduce(add, start, partial(_combined, job), max_entries=stretch, **options).settled(job)
