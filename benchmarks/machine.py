@@ -84,27 +84,32 @@ def ones(n_numbers: int, dtype: Any) -> np.ndarray:
 
 
 def entry_rate(indices: np.ndarray, row_bytes: int, gathers: bool, scatters: bool, n_threads: int) -> float:
-    """Entries a second of ``visit_rows`` at its best. All threads read one table, and each adds to its own."""
+    """Entries a second of ``visit_rows`` at its best. Each thread adds to a table of its own."""
     like = simd.lanes(min(LINE, 1 << (row_bytes // 4).bit_length() - 1))
     row = simd.lanes(row_bytes // 4 // len(like) * len(like))
     n_entries = N_ENTRIES // min(4, math.ceil(len(row) / LINE))
     shares = [read_only(share[:n_entries]) for share in np.array_split(indices, n_threads)]
-    repeats = n_entries // len(shares[0])
-    source, *targets = (ones((int(indices.max()) + 1) * len(row), np.int32) for _ in range(1 + n_threads * scatters))
+    repeats, size = n_entries // len(shares[0]), (int(indices.max()) + 1) * len(row)
+    source, targets = ones(size, np.int32), [ones(2 * size, np.int32) for _ in shares if scatters]
 
-    def seconds(gathers: bool, scatters: bool, ahead: int) -> float:
-        def task(i: int) -> None:
-            tables = (source if gathers else None, targets[i] if scatters else None)
-            visit_rows(shares[i], *tables, row, like, ahead, repeats)
+    def least(arguments: Callable[[int], tuple[Any, Any, Any]]) -> float:
+        """Of a thread, they are its indices, the table to read and the one to add to."""
+        of_threads = [arguments(thread) for thread in range(n_threads)]
 
-        return best_seconds(task, n_threads, 3) / (repeats * sum(len(share) - ahead for share in shares))
+        def seconds(ahead: int) -> float:
+            taken = best_seconds(lambda i: visit_rows(*of_threads[i], row, like, ahead, repeats), n_threads, 3)
+            return taken / (repeats * sum(len(share) - ahead for share in shares))
 
-    def least(gathers: bool, scatters: bool) -> float:
-        return min(seconds(gathers, scatters, ahead) for ahead in (0, 16, 64) if ahead < len(shares[-1]) / 10)
+        return min(seconds(ahead) for ahead in (0, 16, 64) if ahead < len(shares[-1]) / 10)
 
     # Apart, each of the two tables has the cache to itself.
-    apart = least(True, False) + least(False, True) if gathers and scatters else math.inf
-    return 1 / min(least(gathers, scatters), apart)
+    gathering = least(lambda i: (shares[i], source, None)) if gathers else 0
+    apart = gathering + (least(lambda i: (shares[i], None, targets[i])) if scatters else 0)
+    if not (gathers and scatters):
+        return 1 / apart
+    together = least(lambda i: (shares[i], source, targets[i]))
+    interleaved = least(lambda i: (read_only(2 * shares[i]), targets[i][len(row) :], targets[i]))
+    return 1 / min(apart, together, interleaved)
 
 
 def cache_bytes(n_threads: int) -> list[int]:

@@ -3,6 +3,7 @@ import os
 import signal
 import threading
 import tracemalloc
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -210,6 +211,22 @@ def test_fit_transform_equals_transform_at_a_loose_tolerance(transpose):
     pca = dimfold.PCA(10, tol=1e-2, solver="lanczos", whiten=True)
     assert_allclose(pca.fit_transform(X), pca.transform(X), atol=1e-11)
     assert residuals(X, pca).max() > 1e-8
+
+
+@pytest.mark.parametrize("factor", [1, 1e60])
+@pytest.mark.parametrize(
+    "model", [dimfold.PCA(10), dimfold.PCA(10, scale=True, whiten=True), dimfold.PCA(0.3), dimfold.TruncatedSVD(10)]
+)
+def test_scores_that_verifying_yields_are_those_of_transform(monkeypatch, model, factor):
+    monkeypatch.setattr("dimfold._spectral.singular._FAR_BYTES", 0)
+    A = scipy.sparse.random_array((2000, 600), density=0.05, rng=0).toarray()
+    A[:, 0], A[:, 1] = 3, 0
+    X, model = csr(factor * A), sklearn.clone(model).set_params(solver="lanczos")
+    with mock.patch.object(model, "_transform", side_effect=AssertionError("a further pass")):
+        scores = model.fit_transform(X)
+    assert_allclose(scores, model.transform(X), atol=1e-12 * abs(scores).max())
+    if factor == 1:
+        assert residuals(X, model).max() <= 1e-6
 
 
 def test_empty_columns_cost_nothing_and_get_no_loadings():

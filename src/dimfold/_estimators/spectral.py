@@ -79,7 +79,10 @@ class SpectralEstimator(LinearEstimator):
     def _fit_transform(self, matrix: Matrix, out: np.ndarray | None) -> Any:
         if out is not None and isinstance(self.n_components, Integral):  # before the long wait
             check_out(out, (matrix.shape[0], int(self.n_components)), matrix.dtype)
-        scores = self._fit_triplets(matrix, wants_scores=True).scores
-        if scores is None or out is not None or not isinstance(matrix, LocalMatrix):
+        wants_scores = out is None and isinstance(matrix, LocalMatrix)
+        scores = self._fit_triplets(matrix, wants_scores).scores
+        if scores is None or not wants_scores:
             return self._transform(matrix, out)
-        return np.ascontiguousarray(scores if self._whitening is None else scores * self._whitening, matrix.dtype)
+        if self._whitening is not None:
+            scores *= self._whitening
+        return np.ascontiguousarray(scores, matrix.dtype)

@@ -35,11 +35,13 @@ class Pairs:
     """The left singular vectors, where they were asked for."""
     images: np.ndarray | None = None
     """``A' @ left``, if that is at hand."""
+    scores: np.ndarray | None = None
+    """``A @ vectors[0]``, likewise."""
 
     def take(self, chosen: Any) -> "Pairs":
-        left, images = (None if part is None else part[:, chosen] for part in (self.left, self.images))
+        others = (None if part is None else part[:, chosen] for part in (self.left, self.images, self.scores))
         vectors = tuple(part[:, chosen] for part in self.vectors)
-        return Pairs(self.values[chosen], vectors, self.residuals[chosen], left, images)
+        return Pairs(self.values[chosen], vectors, self.residuals[chosen], *others)
 
 
 class Problem(abc.ABC):
@@ -228,6 +230,8 @@ class Gram(Hermitian):
         super().__init__(operator, goal, norm)
         self.product, self.wants_left = self._counted(operator.gram, 2), wants_left
         self.work = replace(self.work, product_cost=lambda width: 2 * operator.cost(width))
+        self.keeps_scores = False
+        """Verifying keeps A V."""
         self.noise = 0.0
         """The rounding error in a formed A'A."""
 
@@ -267,21 +271,24 @@ class Gram(Hermitian):
 
     def _panel_cost(self, width: int) -> float:
         """The rows of A'A V are padded to whole SIMD vectors."""
-        return self.operator.cost(width if self.wants_left or width <= 4 else width + -width % 8)
+        return self.operator.cost(width if self.wants_left or self.keeps_scores or width <= 4 else width + -width % 8)
 
     def _applied(self, V: np.ndarray) -> np.ndarray:
         return self._in_panels(self._counted(self.operator.apply), V, self.operator.shape[0])
 
     def _images(self, V: np.ndarray) -> tuple[np.ndarray, ...]:
-        if not self.wants_left:
+        if not (self.wants_left or self.keeps_scores):
             return super()._images(V)
         left = self._applied(V)
         return self._in_panels(self._counted(self.operator.adjoint), left, len(V), _LARGEST_SUMS), left
 
     def _completed(self, pairs: Pairs, images: tuple[np.ndarray, ...], rotation: np.ndarray) -> Pairs:
-        if not self.wants_left:
+        if len(images) == 1:
             return pairs
         (GV, left), job = images, self.operator.job
+        if not self.wants_left:
+            tall.rotate(job, left, rotation)
+            return replace(pairs, scores=left)
         reciprocals = 1 / np.sqrt(np.where(pairs.values > 0, pairs.values, np.inf))
         tall.rotate(job, left, rotation * reciprocals)
         if not self.goal.wants_scores:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from dimfold._matrix.seam import InMemory
+from dimfold._matrix.seam import InMemory, Matrix
 from dimfold._operators.base import Adjoint
 from dimfold._spectral import covariance
 from dimfold._spectral.problems import Gram, Pairs, Singular
@@ -17,6 +17,7 @@ from dimfold._spectral.subject import Subject
 from dimfold._spectral.tolerance import EPS
 
 _ROWS_PER_SAMPLE = 32
+_FAR_BYTES = 30e6
 # Left vectors A v / s overlap by the likely rounding in A'A over s squared. Beyond this they are made orthogonal.
 _LEFT_OVERLAP = 1e-11
 
@@ -35,6 +36,14 @@ class Triplets:
     is_dense: bool
 
 
+def _verifies_apart(matrix: Matrix, k: int) -> bool:
+    """Where V is far beyond the cache, A V and then A' of that take no longer than A'A V, and yield the scores too."""
+    n_rows, n = matrix.shape
+    is_far = isinstance(matrix, InMemory) and matrix.is_sparse and 8 * n * k > _FAR_BYTES
+    # Panels of the scores are copied on the way, and those must not grow with the rows.
+    return is_far and n_rows <= 5 * n and matrix.job.fits(4 * 8 * (n_rows + n) * k)
+
+
 class _Covariance(Gram):
     """A'A of a tall, real matrix, which one pass can accumulate."""
 
@@ -42,6 +51,7 @@ class _Covariance(Gram):
         super().__init__(subject.operator, goal, subject.norm, wants_left)
         assert subject.matrix is not None and subject.for_covariance is not None
         self._matrix, self._standardise = subject.matrix, subject.for_covariance
+        self.keeps_scores = goal.wants_scores and not goal.casts_result and _verifies_apart(self._matrix, goal.k)
 
     def dense(self) -> np.ndarray:
         self._standardisation = self._standardise()
@@ -236,7 +246,7 @@ def find_triplets(
     if not np.array_equal(order, np.arange(len(pairs.values))):
         pairs = pairs.take(order)
     right, left, scores = (
-        (pairs.left, pairs.vectors[0], pairs.images) if is_wide else (pairs.vectors[0], pairs.left, None)
+        (pairs.left, pairs.vectors[0], pairs.images) if is_wide else (pairs.vectors[0], pairs.left, pairs.scores)
     )
     if right is not None:
         fix_signs(right, left, scores, job=goal.job)
