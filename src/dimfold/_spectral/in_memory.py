@@ -46,9 +46,13 @@ class SparseHermitian(Hermitian):
 
 
 class DenseHermitian(Hermitian):
+    is_formed = True
+
     def __init__(self, operator: Operator, goal: Goal, norm: float, rows: np.ndarray) -> None:
         super().__init__(operator, goal, norm)
         self._rows = rows
+        # Dense products are priced against BLAS's peak. Here their rival is LAPACK, which is priced as measured.
+        self.work = replace(self.work, product_cost=lambda width: 2 * operator.cost(width))
 
     def dense(self) -> np.ndarray:
         return np.array(self._rows, self.operator.dtype, order="C")

@@ -135,6 +135,8 @@ class Hermitian(Problem):
 
     precise_steps = range(0)
     """A run in single precision makes these steps in double."""
+    is_formed = False
+    """The operator is a dense matrix already, so the dense route is LAPACK alone."""
 
     def __init__(self, operator: Operator, goal: Goal, norm: float = 0.0) -> None:
         super().__init__(operator, goal, norm)

@@ -152,7 +152,7 @@ def solve_formed(problem: Hermitian, matrix: np.ndarray, n_failed: int = 0) -> P
     """
     goal, job = problem.goal, problem.goal.job
     purpose = f"Decomposing a dense {len(matrix):,} x {len(matrix):,} matrix"
-    if goal.enough is None and len(matrix) > 150:
+    if goal.enough is None and len(matrix) > 150 and not problem.is_formed:
         formed, eigh, eigh_fits = _Formed(matrix, problem), _eigh_cost(problem), job.fits(_eigh_memory(problem))
         with job.holding(matrix.nbytes, purpose):
             plan = formed.plan()
@@ -187,7 +187,7 @@ def _dense_route_cost(problem: Hermitian, spent: float = 0) -> float:
     """Of forming the matrix and then LAPACK or Lanczos, which needs at least the steps that have cost ``spent``."""
     goal, n, plan = problem.goal, problem.operator.shape[1], problem.plan()
     forming, decomposing = problem.dense_cost(), _eigh_cost(problem)
-    if not problem.is_slow and goal.enough is None:
+    if not (problem.is_slow or problem.is_formed) and goal.enough is None:
         product = 0.04 * n * n
         guess = product * (2.5 * goal.k + 150) + 4 * eigh_cost(2 * goal.k + 60, problem.operator.dtype) + 3e6
         same_steps = spent * (1 + (product * plan.width - plan.product_cost) / plan.step_cost)
@@ -239,7 +239,8 @@ def solve(problem: Hermitian, method: str = "auto", guess: Pairs | None = None) 
         return solve_iteratively(problem, solution.pairs)
 
     def gives_up(spent: float) -> bool:
-        return spent > 1.5 * dense_cost and spent > 1.5 * _dense_route_cost(problem, spent) and _dense_fits(problem)
+        weighed = spent if problem.is_formed else spent / 1.5  # the other routes may prove dearer than their guess
+        return weighed > dense_cost and weighed > _dense_route_cost(problem, spent) and _dense_fits(problem)
 
     solution = solve_iteratively(problem, guess, gives_up)
     return solve(problem, "dense") if solution.gave_up else solution
