@@ -178,6 +178,14 @@ def test_statistics_and_scores_of_csc_input_need_no_copy(dtype, options, n_threa
     assert_allclose(scores, expected / (np.sqrt(pca.explained_variance_) if options else 1), atol=1e-4)
 
 
+@pytest.mark.parametrize("shape", [(3000, 300), (300, 3000)])
+def test_a_fit_counts_the_same_passes_by_columns_as_by_rows(shape):
+    X = scipy.sparse.random_array(shape, density=0.05, format="csr", rng=0)
+    by_rows, by_columns = (dimfold.PCA(5, solver="covariance").fit(A) for A in (X, X.tocsc()))
+    assert by_columns.n_passes_ == by_rows.n_passes_
+    assert_allclose(by_columns.components_, by_rows.components_, atol=1e-9)
+
+
 def test_csc_input_with_duplicates_or_unsorted_columns():
     indptr, data = [0, 3, 5], np.array([1.0, 2, 4, 8, 16])
     for indices in ([2, 0, 1, 1, 0], [2, 0, 2, 1, 1]):

@@ -12,7 +12,6 @@ import scipy.sparse
 
 from dimfold._estimators.base import Estimator
 from dimfold._estimators.incomplete_pca import IncompletePCA
-from dimfold._estimators.linear import LinearEstimator
 from dimfold._estimators.pca import PCA
 from dimfold._estimators.random_projection import RandomProjection
 from dimfold._estimators.sparse_pca import SparsePCA
@@ -63,7 +62,7 @@ def _rehearse_transform(model: Any, dtype: Any, index_dtype: Any) -> None:
         model.transform(rows)
     csc = _with_indices(np.eye(2, n_features, dtype=dtype), index_dtype, scipy.sparse.csc_array)
     model.transform(csc)
-    if isinstance(model, LinearEstimator):  # a batch may take either way
+    if isinstance(model, PCA | TruncatedSVD | SparsePCA):  # a batch may go by its columns or by a copy
         with Job() as job:
             matrix: Any = as_matrix(csc, job)
             columns.multiply(matrix, model.components_.T, np.zeros(model.n_components_), None, None)

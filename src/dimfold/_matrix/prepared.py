@@ -91,7 +91,7 @@ def transposed(matrix: Matrix, weights: np.ndarray | None) -> Matrix | None:
     if not isinstance(block := matrix.block, SparseBlock):
         return InMemory(block.T, matrix.job) if weights is None and block.dtype.kind != "c" else None
     if isinstance(matrix, ByColumns) and weights is None and matrix.dtype.kind != "c":
-        return matrix.columns
+        return InMemory(matrix.columns.block, matrix.job)
     n_bytes = (matrix.n_entries + matrix.shape[1]) * (block.indices.itemsize + max(8, block.data.itemsize))
     if not matrix.job.fits(4 * n_bytes):
         return None

@@ -142,6 +142,7 @@ def _add_block(frame: np.ndarray | None, part: str, sums: np.ndarray, block: Blo
 
 def _sums(matrix: Matrix, part: str, frame: np.ndarray | None = None) -> np.ndarray:
     if isinstance(matrix, ByColumns):
+        matrix.n_passes += 1
         return matrix.columns.map(partial(_fill_sums, frame, part), 4, np.float64, cost=0.6)
     n_columns, cost, max_entries = matrix.shape[1], 0.6 if matrix.is_sparse else 0.2, None
     if not matrix.is_sparse and is_dense_in_place(matrix) and matrix.dtype.kind == "f":
