@@ -156,10 +156,11 @@ def test_single_precision_sums_over_many_dense_rows_keep_their_digits():
     np.testing.assert_allclose(result, A.T.astype(float) @ (A.astype(float) @ V), rtol=3e-7)
 
 
-def test_single_precision_sums_over_many_fortran_columns_keep_their_digits():
+@pytest.mark.parametrize("n_threads", [1, 2])
+def test_single_precision_sums_over_many_fortran_columns_keep_their_digits(n_threads):
     rng = np.random.default_rng(0)
     A, V = np.asfortranarray(rng.random((200, 10_000), np.float32)), rng.random((10_000, 4), np.float32)
-    with Job(1) as job:
+    with Job(n_threads) as job:
         result = MatrixOperator(as_matrix(A, job), single=True).apply(V)
     exact = A.astype(float) @ V
     assert abs(result - exact).max() <= 2 * max(abs(A @ V - exact).max(), 3e-7 * exact.max())

@@ -21,8 +21,6 @@ _TILE = _ROWS * WIDEST
 _STRETCH = 128
 # BLAS is as fast on a Fortran array with a shorter side.
 _SHORTEST_BY_COLUMNS = 40
-# Its scores are one running sum over all columns, which in float32 would lose more digits than BLAS beyond this many.
-_MOST_SINGLE_COLUMNS = 1024
 
 
 @kernel(inline=True)
@@ -112,8 +110,7 @@ def suits(rows: np.ndarray, vectors: np.ndarray) -> bool:
     if vectors.dtype.kind != "f" or vectors.shape[1] > WIDEST or rows.itemsize > vectors.itemsize or len(rows) < 2:
         return False
     is_by_columns = rows.strides[0] == rows.itemsize < rows.strides[1] and rows.flags.aligned
-    keeps_digits = vectors.dtype == np.float64 or rows.shape[1] <= _MOST_SINGLE_COLUMNS
-    return is_by_rows(rows) or (is_by_columns and keeps_digits and min(rows.shape) >= _SHORTEST_BY_COLUMNS)
+    return is_by_rows(rows) or (is_by_columns and min(rows.shape) >= _SHORTEST_BY_COLUMNS)
 
 
 def _lanes(vectors: np.ndarray) -> tuple[None, ...]:

@@ -28,6 +28,8 @@ _ROWS_AHEAD, _RUNS_AHEAD = 1024, 160
 SHORT_ROW, LONG_ROW = 20, 64
 _GROUP_ENTRIES, _GROUP_NUMBERS = 100_000, 8192
 _FEWEST_LANES = 4
+# A few scores of a Fortran array are running sums, in the kernel and in OpenBLAS with AVX-512. Longer ones lose digits.
+_MOST_SINGLE_COLUMNS = 1024
 STEP_WIDTHS = (4, 8, 16)
 """The usual blocks of a Lanczos step. A row of one is a single SIMD vector."""
 
@@ -277,6 +279,23 @@ def _stacked(block: np.ndarray, side: np.ndarray) -> list[tuple[np.ndarray, np.n
     return stacks + [(block[None, whole:], side[None, whole:])] * (whole < n_rows)
 
 
+def _multiply_dense(V: np.ndarray, bias: np.ndarray, out: np.ndarray, block: np.ndarray) -> None:
+    is_running_sum = V.shape[1] <= dense.WIDEST and not dense.is_by_rows(block)
+    if is_running_sum and V.dtype == np.float32 and len(V) > _MOST_SINGLE_COLUMNS:
+        out[:], part, no_bias = bias, np.empty_like(out), np.zeros_like(bias)
+        for first in range(0, len(V), _MOST_SINGLE_COLUMNS):
+            columns = slice(first, first + _MOST_SINGLE_COLUMNS)
+            _multiply_dense(V[columns], no_bias, part, block[:, columns])
+            out += part
+    elif dense.suits(block, V) and out.dtype == V.dtype:
+        dense.multiply(V, bias, out, block)
+    else:
+        for rows, scores in _stacked(block, out):
+            np.matmul(rows, V, out=scores)
+        if bias.any():
+            out += bias.astype(out.dtype)
+
+
 def multiply(
     V: np.ndarray, bias: np.ndarray, weights: Any, factors: Any, out: np.ndarray, block: Block, _: int
 ) -> None:
@@ -294,13 +313,7 @@ def multiply(
             _csr_multiply(*block[:3], weights, V, bias, reals, like, _rounds(block, bias), _is_far(V, bias))
     else:
         block = block if weights is None else np.multiply(block, weights, out=np.empty(block.shape, block.dtype))
-        if dense.suits(block, V) and out.dtype == V.dtype:
-            dense.multiply(V, bias, out, block)
-        else:
-            for rows, scores in _stacked(block, out):
-                np.matmul(rows, V, out=scores)
-            if bias.any():
-                out += bias.astype(out.dtype)
+        _multiply_dense(V, bias, out, block)
     if factors is not None:
         out *= factors
 
