@@ -1,5 +1,6 @@
 """The product kernels against NumPy, at the sizes where their vectors, groups of rows and short-row paths end."""
 
+import threading
 from unittest import mock
 
 import numpy as np
@@ -193,3 +194,23 @@ def test_vectors_beside_their_sums_multiply_like_scipys(per_row, n_columns, widt
     scores = A @ V + bias
     for result, expected in ((gram, A.conj().T @ scores), (sums, scores.sum(axis=0))):
         np.testing.assert_allclose(result, expected, atol=300 * np.finfo(dtype).eps * abs(expected).max())
+
+
+def test_a_stalled_thread_leaves_its_shares_to_the_others_and_changes_no_sum():
+    A, caller = scipy.sparse.eye_array(4000, format="csr"), threading.get_ident()
+
+    def first_rows(stalls):
+        others_are_done, taken = threading.Event(), []
+
+        def note(total, block, first_row):
+            if stalls and threading.get_ident() == caller:
+                assert others_are_done.wait(60)
+            total.append(first_row)
+            taken.append(block.shape[0])
+            if sum(taken) > 3600:
+                others_are_done.set()
+
+        with Job(2) as job:
+            return as_matrix(A, job).reduce(note, list, lambda a, b: [*a, b], cost=1e4, memory=1000)
+
+    assert first_rows(stalls=True) == first_rows(stalls=False)

@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -28,11 +28,12 @@ from dimfold._matrix.mapped import dropping_pages
 T = TypeVar("T")
 Visit = Callable[[int, Block, int, slice], object]
 Share = Iterable[tuple[int, Block]]
-"""The (first row, block) pairs of one thread."""
+"""The (first row, block) pairs that one thread works through."""
 
 # Nanoseconds of work in one call of a block function: short enough for Ctrl-C and the progress bar.
 _WORK_PER_BLOCK = 50_000_000
-_LARGE_TOTAL = 500_000
+_LARGE_TOTAL, _TOTALS_OF_A_THREAD = 500_000, 2_000_000  # bytes
+_LEAST_SHARE = 1_000_000  # nanoseconds
 _LEAST_DENSE_ROWS = 256
 
 
@@ -99,7 +100,7 @@ class Matrix(abc.ABC):
     ) -> T:
         """Let ``function(total, block, first_row, *side_rows)`` add each block into a ``total = start()``.
 
-        There is one total for each thread or chunk. They are combined in a fixed order, so reruns give the same bits.
+        Each fixed share of the rows has a total. They are combined in a fixed order, so reruns give the same bits.
         """
 
 
@@ -127,10 +128,14 @@ class LocalMatrix(Matrix):
         """Shares from which each thread takes the next block that is left, where blocks are not bound to a thread."""
         return shares
 
-    def _sweep(self, visit: Visit, cost: float, memory: float, max_entries: int | None, pools: bool) -> None:
-        """Call ``visit(thread, block, first_row, rows)`` for each block.
+    def _shares_of_a_thread(self, work: float, memory: float) -> int:
+        """For a sum, where a thread has ``work`` and each share needs ``memory``."""
+        return 1
 
-        Each run gives a thread the same blocks. Where that does not matter, ``pools`` spares waiting for a slow core.
+    def _sweep(self, visit: Visit, cost: float, memory: float, max_entries: int | None, pools: bool) -> None:
+        """Call ``visit(share, block, first_row, rows)`` for each block.
+
+        Each run gives a share the same blocks. Where that does not matter, ``pools`` spares waiting for a slow core.
         """
         job = self.job
         work = (self.n_entries + self.shape[0]) * cost
@@ -148,16 +153,24 @@ class LocalMatrix(Matrix):
         job.start_pass(self.shape[0])
         stopped: list[bool] = []
 
-        def visit_share(shares: Sequence[Share], thread: int) -> None:
-            for first, block in shares[thread]:
-                if stopped:
-                    return
-                visit(thread, block, first, slice(first, first + block.shape[0]))
-                job.advance(block.shape[0])
+        n_shares = n_threads
+        if memory and n_threads > 1 and not pools:
+            n_shares *= self._shares_of_a_thread(work / n_threads, memory)
+            n_shares = n_shares if job.fits(n_shares * memory) else n_threads
 
-        with contextlib.closing(self._rounds(n_threads, block_entries)) as rounds:
+        def visit_shares(shares: Sequence[Share], spare: Iterator[int], thread: int) -> None:
+            for number in itertools.chain([thread], spare):
+                for first, block in shares[number]:
+                    if stopped:
+                        return
+                    visit(number, block, first, slice(first, first + block.shape[0]))
+                    job.advance(block.shape[0])
+
+        with contextlib.closing(self._rounds(n_shares, block_entries)) as rounds:
             for shares in map(self._pooled, rounds) if pools else rounds:
-                run_parallel(functools.partial(visit_share, shares), len(shares), on_error=lambda: stopped.append(True))
+                count = len(shares) if n_shares == n_threads else min(n_threads, len(shares))
+                task = functools.partial(visit_shares, shares, iter(range(count, len(shares))))
+                run_parallel(task, count, on_error=lambda: stopped.append(True))
 
     def _in_one_call(self, cost: float, memory: float, max_entries: int | None) -> Block | None:
         """All rows, counted as a pass, if dealing out their blocks would take as long as the work."""
@@ -214,13 +227,13 @@ class LocalMatrix(Matrix):
             return total
         totals: dict[int, T] = {}
 
-        def visit(thread: int, block: Block, first_row: int, rows: slice) -> None:
-            if thread not in totals:
-                totals[thread] = start()
-            function(totals[thread], self._prepared(block), first_row, *[side[rows] for side in sides])
+        def visit(share: int, block: Block, first_row: int, rows: slice) -> None:
+            if share not in totals:
+                totals[share] = start()
+            function(totals[share], self._prepared(block), first_row, *[side[rows] for side in sides])
 
         self._sweep(visit, cost, memory, max_entries, pools=False)
-        parts = [totals.pop(thread) for thread in sorted(totals)] or [start()]
+        parts = [totals.pop(share) for share in sorted(totals)] or [start()]
         while len(parts) > 2 and memory > _LARGE_TOTAL:
             parts = _combined_in_pairs(combine, parts)
         return functools.reduce(combine, parts)
@@ -248,6 +261,10 @@ class InMemory(LocalMatrix):
 
     def _pooled(self, shares: Sequence[Share]) -> Sequence[Share]:
         return [iter(sorted(itertools.chain(*shares), key=operator.itemgetter(0)))] * len(shares)
+
+    def _shares_of_a_thread(self, work: float, memory: float) -> int:
+        """Where totals are small there are several, so that a quick core can take over from a slow one."""
+        return int(max(1, min(8, _TOTALS_OF_A_THREAD / memory, work / (_LEAST_SHARE + 5 * memory))))
 
     def _is_one_call(self, cost: float, memory: float = 0, max_entries: int | None = None) -> bool:
         job, size = self.job, self.n_entries + self.shape[0]
