@@ -14,8 +14,8 @@ import numpy as np
 from dimfold._operators.base import Operator
 from dimfold._operators.recurrence import Recurrence, by_products
 from dimfold._spectral.basis import Basis, factorisation_bytes
+from dimfold._spectral.eigensystem import eigensystem, interruptibly
 from dimfold._spectral.filters import Chebyshev
-from dimfold._spectral.small_eigh import eigenpairs, lapack
 
 Product: TypeAlias = Callable[[np.ndarray], np.ndarray]
 Order: TypeAlias = Callable[[np.ndarray], np.ndarray]
@@ -26,19 +26,23 @@ class Ritz(NamedTuple):
     """Approximate eigenvalues or singular values of the active part."""
 
     values: np.ndarray
-    mixtures: tuple[np.ndarray, ...]
-    """For each basis, the coefficients of the Ritz vectors, as columns."""
     coupling: np.ndarray
     """The residual of pair i is the pending block times column i of this."""
+    numbers: np.ndarray
+    mixtures_of: Callable[[np.ndarray], tuple[np.ndarray, ...]]
+    """By the pairs' ``numbers``. Most looks need none."""
 
     @property
     def residuals(self) -> np.ndarray:
         return np.sqrt(np.vecdot(self.coupling.T, self.coupling.T).real)
 
-    def take(self, numbers: Any) -> "Ritz":
-        numbers = np.asarray(numbers, np.intp)
-        mixtures = tuple(part.take(numbers, axis=1) for part in self.mixtures)
-        return Ritz(self.values.take(numbers), mixtures, self.coupling.take(numbers, axis=1))
+    def mixtures(self) -> tuple[np.ndarray, ...]:
+        """For each basis, the coefficients of the Ritz vectors, as columns."""
+        return self.mixtures_of(self.numbers)
+
+    def take(self, chosen: Any) -> "Ritz":
+        chosen = np.asarray(chosen, np.intp)
+        return Ritz(self.values[chosen], self.coupling.take(chosen, axis=1), self.numbers[chosen], self.mixtures_of)
 
 
 class Factorisation(abc.ABC):
@@ -91,7 +95,7 @@ class Factorisation(abc.ABC):
     def compress(self, kept: Ritz) -> None:
         """The thick restart: keep these Ritz pairs and the pending block."""
         n_kept = len(kept.values)
-        for basis, mixture in zip(self.bases, kept.mixtures, strict=True):
+        for basis, mixture in zip(self.bases, kept.mixtures(), strict=True):
             basis.recombine(self.n_locked, mixture, keep_rest=True)
         self._small[:] = 0
         self._small.reshape(-1)[:: self.capacity + 1][:n_kept] = kept.values
@@ -109,9 +113,9 @@ class Factorisation(abc.ABC):
     def _whole_mixtures(self, locked: list[int], active: Ritz) -> list[np.ndarray]:
         """Coefficients over each whole basis: of the locked vectors with these numbers, then of the Ritz vectors."""
         if not self.n_locked:
-            return list(active.mixtures)
+            return list(active.mixtures())
         mixtures = []
-        for part in active.mixtures:
+        for part in active.mixtures():
             mixture = np.zeros((self.n_locked + self.size, len(locked) + part.shape[1]), part.dtype)
             mixture[locked, np.arange(len(locked))] = 1
             mixture[self.n_locked :, len(locked) :] = part
@@ -161,9 +165,9 @@ class Lanczos(Factorisation):
         self.size, self._coupled = end, first
 
     def ritz(self, order: Order) -> Ritz:
-        size = self.size
-        values, mixture = eigenpairs(self._small, size, order)
-        return Ritz(values, (mixture,), self._small[size : size + self.n_pending, :size] @ mixture)
+        values, coupling, vectors = eigensystem(self._small, self.size, 0, self.bases[0].job, self.n_pending)
+        numbers = order(values)
+        return Ritz(values[numbers], coupling.take(numbers, axis=1), numbers, lambda chosen: (vectors(chosen),))
 
 
 class Bidiagonalisation(Factorisation):
@@ -185,6 +189,7 @@ class Bidiagonalisation(Factorisation):
 
     def ritz(self, order: Order) -> Ritz:
         size = self.size
-        left, values, right = lapack(np.linalg.svd, self._small[:size, :size])
+        left, values, right = interruptibly(np.linalg.svd, self._small[:size, :size])
         coupling = self._small[size : size + self.n_pending, :size] @ left
-        return Ritz(values, (right.conj().T, left), coupling).take(order(values))
+        ritz = Ritz(values, coupling, np.arange(size), lambda chosen: (right[chosen].conj().T, left[:, chosen]))
+        return ritz.take(order(values))

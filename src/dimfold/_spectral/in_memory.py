@@ -51,7 +51,7 @@ class DenseHermitian(Hermitian):
     def __init__(self, operator: Operator, goal: Goal, norm: float, rows: np.ndarray) -> None:
         super().__init__(operator, goal, norm)
         self._rows = rows
-        # Dense products are priced against BLAS's peak. Here their rival is LAPACK, which is priced as measured.
+        # Dense products are priced against BLAS's peak. Their rival here, the eigensystem, is priced as measured.
         self.work = replace(self.work, product_cost=lambda width: 2 * operator.cost(width))
 
     def dense(self) -> np.ndarray:

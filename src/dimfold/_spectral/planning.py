@@ -13,6 +13,7 @@ import numpy as np
 from dimfold._kernels.job import Job
 from dimfold._operators.products import STEP_WIDTHS
 from dimfold._spectral.basis import WIDEST_BLOCK, factorisation_bytes
+from dimfold._spectral.eigensystem import values_cost
 
 _PYTHON_PER_STEP, PYTHON_PER_PRODUCT, _PYTHON_PER_LOOK = 35_000, 12_000, 160_000
 _USUAL_LOOKS = 4
@@ -20,16 +21,9 @@ LEAST_COST = _USUAL_LOOKS * _PYTHON_PER_LOOK
 """No plan costs less."""
 
 
-def eigh_cost(size: int, dtype: np.dtype) -> float:
-    """By LAPACK."""
-    return (0.08 * size**3 + 65 * size**2) * (2.5 if dtype.kind == "c" else 1) + 80_000
-
-
 def look_cost(size: int, dtype: np.dtype) -> float:
-    """Of the Ritz pairs of a factorisation, and of judging them."""
-    return (
-        min(eigh_cost(size, dtype), (0.3 * size**3 + 15 * size**2) * (2 if dtype.kind == "c" else 1)) + _PYTHON_PER_LOOK
-    )
+    """Of the Ritz values of a factorisation, and of their residuals."""
+    return values_cost(size, dtype) + 10 * size**2 + _PYTHON_PER_LOOK
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,10 @@ from dimfold._kernels.aligned import aligned_zeros
 from dimfold._operators.base import Operator
 from dimfold._spectral import tall
 from dimfold._spectral.basis import Basis, orthonormalised
+from dimfold._spectral.eigensystem import eigensystem, interruptibly
 from dimfold._spectral.factorisations import Bidiagonalisation, Factorisation, Lanczos, Product
 from dimfold._spectral.planning import Plan, Work, choose_plan
 from dimfold._spectral.restarts import Goal
-from dimfold._spectral.small_eigh import eigenpairs, lapack
 from dimfold._spectral.tolerance import EPS, Tolerance, largest_size
 
 # Each thread has a sum of its own for an adjoint product, and beyond this size they cost more than further passes.
@@ -136,7 +136,7 @@ class Hermitian(Problem):
     precise_steps = range(0)
     """A run in single precision makes these steps in double."""
     is_formed = False
-    """The operator is a dense matrix already, so the dense route is LAPACK alone."""
+    """The operator is a dense matrix already, so the dense route is its eigensystem alone."""
 
     def __init__(self, operator: Operator, goal: Goal, norm: float = 0.0) -> None:
         super().__init__(operator, goal, norm)
@@ -172,8 +172,9 @@ class Hermitian(Problem):
         job = self.goal.job
         whitener = np.linalg.inv(np.linalg.cholesky(tall.inner_products(job, V, V))).conj().T
         projected = whitener.conj().T @ tall.inner_products(job, V, GV) @ whitener
-        values, rotation = eigenpairs(projected, len(projected), self.goal.order)
-        rotation = whitener @ rotation
+        system = eigensystem(projected, len(projected), len(projected), job)
+        order = self.goal.order(system.values)
+        values, rotation = system.values[order], whitener @ system.vectors(order)
         # Rayleigh quotients are accurate even where they are tiny, and no other values have smaller residuals.
         values, residuals = tall.rotate_and_measure(job, V, rotation, GV, rotation, values)
         return Pairs(values, (V,), residuals), rotation
@@ -319,7 +320,7 @@ class Singular(Problem):
         job, V = self.goal.job, vectors[0]
         AV = self._in_panels(self._apply, V, self.operator.shape[0])
         U = vectors[1] if len(vectors) > 1 else orthonormalised(AV, job, self.goal.rng)
-        left, values, right = lapack(np.linalg.svd, tall.inner_products(job, U, AV))
+        left, values, right = interruptibly(np.linalg.svd, tall.inner_products(job, U, AV))
         order = self.goal.order(values)
         values, right = values[order], right[order].conj().T
         _, left_residuals = tall.rotate_and_measure(job, U, left[:, order], AV, right, values)

@@ -196,6 +196,7 @@ def iterate(
                 factorisation.compress(look.ritz.take(_kept(look, goal, room, width)))
                 if goal.n_restarts % _RESTARTS_PER_GROWTH == 0 and goal.work is None:
                     _grow(factorisation, plan, goal.job, held)
+            del look  # there is no room for two
         if is_exact or not (look.may_hide_copies or is_biased):
             return Outcome(factorisation.vectors(look.locked, look.wanted), converged=True)
         factorisation.lock(look.locked, look.wanted)

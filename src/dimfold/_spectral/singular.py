@@ -8,10 +8,10 @@ import numpy as np
 from dimfold._matrix.seam import InMemory, Matrix
 from dimfold._operators.base import Adjoint
 from dimfold._spectral import covariance
+from dimfold._spectral.eigensystem import interruptibly
 from dimfold._spectral.problems import Gram, Pairs, Singular
 from dimfold._spectral.restarts import Goal
 from dimfold._spectral.signs import fix_signs
-from dimfold._spectral.small_eigh import lapack
 from dimfold._spectral.solver import Solution, count_to_exceed, solve, solve_iteratively
 from dimfold._spectral.subject import Subject
 from dimfold._spectral.tolerance import EPS
@@ -107,12 +107,12 @@ class _Covariance(Gram):
         """
         V = earlier.pairs.vectors[0]
         if not earlier.is_dense or V.shape[1] < len(V):
-            V = lapack(np.linalg.eigh, self.dense())[1]
+            V = interruptibly(np.linalg.eigh, self.dense())[1]
         products = covariance.rotated_gram_matrix(self._matrix, self._standardisation, V)
         norms = np.sqrt(np.diag(products))
         divisors = np.where(norms > 0, norms, 1)
-        squares, axes = lapack(np.linalg.eigh, products / divisors / divisors[:, None])
-        _, values, right = lapack(np.linalg.svd, np.sqrt(np.maximum(squares, 0))[:, None] * axes.T * norms)
+        squares, axes = interruptibly(np.linalg.eigh, products / divisors / divisors[:, None])
+        _, values, right = interruptibly(np.linalg.svd, np.sqrt(np.maximum(squares, 0))[:, None] * axes.T * norms)
         chosen = self.goal.order(values)[: self.goal.k]
         rounding = np.full(len(chosen), 100 * EPS * max(self.norm, values[0]))
         return Pairs(values[chosen], (V @ right[chosen].T,), rounding)

@@ -13,10 +13,10 @@ from dimfold._matrix.blocks import single_dtype
 from dimfold._matrix.seam import InMemory
 from dimfold._operators.matrix import MatrixOperator
 from dimfold._spectral import tall
-from dimfold._spectral.planning import LEAST_COST, Plan, eigh_cost
+from dimfold._spectral.eigensystem import eigensystem, eigh_cost
+from dimfold._spectral.planning import LEAST_COST, Plan
 from dimfold._spectral.problems import Hermitian, Pairs, Problem
 from dimfold._spectral.restarts import iterate
-from dimfold._spectral.small_eigh import eigenpairs
 from dimfold._spectral.tolerance import Tolerance, largest_size
 
 # The shares of the tolerance that successive attempts aim for. The rest is left for rounding.
@@ -26,6 +26,7 @@ _LEAST_COST_FOR_SINGLE = 2e6
 _WIDEST_SINGLE_RANGE = 3e3
 _RESTARTS_OF_A_STALL = 6
 _LEAST_COST_FOR_MINIATURE = 14e6
+_EFFORT_IF_SLOW = 12  # times the cost of a plan
 
 
 class Solution(NamedTuple):
@@ -131,12 +132,17 @@ class _Formed(Hermitian):
         return self._outer.reachable(largest).times(0.5)
 
 
+def _likely_count(problem: Hermitian) -> int:
+    goal = problem.goal
+    return goal.k if goal.enough is None else max(goal.k, problem.operator.shape[1] // 2)
+
+
 def _eigh_cost(problem: Hermitian) -> float:
-    return eigh_cost(problem.operator.shape[1], problem.operator.dtype)
+    return eigh_cost(problem.operator.shape[1], _likely_count(problem), problem.operator.dtype, problem.goal.job)
 
 
 def _eigh_memory(problem: Hermitian) -> int:
-    """The matrix, LAPACK's copy and workspace, and the vectors."""
+    """The matrix, a copy, the vectors, and a record of rotations or LAPACK's workspace."""
     return 5 * problem.operator.shape[1] ** 2 * problem.operator.dtype.itemsize
 
 
@@ -156,19 +162,18 @@ def solve_formed(problem: Hermitian, matrix: np.ndarray, n_failed: int = 0) -> P
         formed, eigh, eigh_fits = _Formed(matrix, problem), _eigh_cost(problem), job.fits(_eigh_memory(problem))
         with job.holding(matrix.nbytes, purpose):
             plan = formed.plan()
-            if max(plan.cost, n_failed / (2 * plan.width) * plan.step_cost) < eigh / 2 or not eigh_fits:
+            likely = plan.cost * (_EFFORT_IF_SLOW if problem.is_slow else 1)
+            if max(likely, n_failed / (2 * plan.width) * plan.step_cost) < 0.4 * eigh or not eigh_fits:
                 solution = solve_iteratively(formed, None, lambda spent: eigh_fits and spent > eigh)
                 if solution.finished and formed.accepts(solution.pairs):
                     return solution.pairs
     job.require(_eigh_memory(problem), purpose)
-
-    def wanted(values: np.ndarray) -> np.ndarray:
-        order = goal.order(values)
-        if goal.enough is not None:
-            goal.k = count_to_exceed(values[order], goal.enough)
-        return order[: goal.k]
-
-    values, vectors = eigenpairs(np.ascontiguousarray(matrix), len(matrix), wanted)
+    system = eigensystem(np.ascontiguousarray(matrix), len(matrix), _likely_count(problem), job)
+    order = goal.order(system.values)
+    if goal.enough is not None:
+        goal.k = count_to_exceed(system.values[order], goal.enough)
+    values, vectors = system.values[order[: goal.k]], system.vectors(order[: goal.k])
+    del system
     return Pairs(values, (vectors,), tall.measure_product(job, matrix, vectors, values))
 
 
@@ -184,12 +189,13 @@ def _solve_densely(problem: Hermitian) -> Solution:
 
 
 def _dense_route_cost(problem: Hermitian, spent: float = 0) -> float:
-    """Of forming the matrix and then LAPACK or Lanczos, which needs at least the steps that have cost ``spent``."""
+    """Of forming the matrix and decomposing it. Lanczos would need at least the steps that have cost ``spent``."""
     goal, n, plan = problem.goal, problem.operator.shape[1], problem.plan()
     forming, decomposing = problem.dense_cost(), _eigh_cost(problem)
     if not (problem.is_slow or problem.is_formed) and goal.enough is None:
         product = 0.04 * n * n
-        guess = product * (2.5 * goal.k + 150) + 4 * eigh_cost(2 * goal.k + 60, problem.operator.dtype) + 3e6
+        restart = eigh_cost(2 * goal.k + 60, goal.k, problem.operator.dtype, goal.job)
+        guess = product * (2.5 * goal.k + 150) + 4 * restart + 3e6
         same_steps = spent * (1 + (product * plan.width - plan.product_cost) / plan.step_cost)
         decomposing = min(decomposing, max(guess, same_steps))
     return forming / goal.job.threads_for(forming) + decomposing
@@ -228,7 +234,7 @@ def solve(problem: Hermitian, method: str = "auto", guess: Pairs | None = None) 
     dense_cost = _dense_route_cost(problem) if method == "auto" else math.inf
     if method == "auto":
         is_search = guess is not None and problem.goal.enough is not None  # k has proved too small, and may again
-        effort = 8 if problem.is_slow else 2 if is_search else 1
+        effort = _EFFORT_IF_SLOW if problem.is_slow else 2 if is_search else 1
         is_cheaper = dense_cost < effort * _lanczos_cost(problem, dense_cost)
         if (is_cheaper or not _fits(problem, problem.plan())) and _dense_fits(problem):
             method = "dense"

@@ -1,12 +1,15 @@
-"""The kernel for small Hermitian eigenproblems, against LAPACK."""
+"""The kernels for dense Hermitian eigenproblems, against LAPACK."""
 
 from unittest import mock
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dimfold._spectral.small_eigh import eigenpairs
+from dimfold._kernels.job import Job
+from dimfold._spectral import tridiagonal
+from dimfold._spectral.eigensystem import eigensystem
 
 SPECTRA = {
     "normal": lambda rng, n: rng.standard_normal(n),
@@ -18,7 +21,7 @@ SPECTRA = {
 
 @settings(max_examples=5 * settings.default.max_examples)
 @given(
-    n=st.integers(1, 20) | st.integers(100, 128),
+    n=st.integers(1, 20) | st.integers(60, 150),
     spectrum=st.sampled_from(list(SPECTRA)),
     form=st.sampled_from(["full", "banded", "diagonal", "graded"]),
     scale=st.sampled_from([1, 1e-250, 1e250]),
@@ -36,28 +39,62 @@ def test_the_pairs_are_lapacks(n, spectrum, form, scale, is_complex, seed):
     A /= abs(A).max()
     stored = np.full((n + 3, n + 3), np.nan, A.dtype)  # only the lower triangle of the corner may be read
     stored[np.tril_indices(n)] = scale * A[np.tril_indices(n)]
+    stored[n:, :n] = below = Q[:1] * [[1], [0], [-2]]
 
     chosen = rng.permutation(n)[: n if seed % 2 else rng.integers(1, n + 1)]
 
-    with mock.patch("dimfold._spectral.small_eigh.lapack", side_effect=AssertionError("the kernel gave up")):
-        values, vectors = eigenpairs(stored, n, lambda values: np.argsort(values)[chosen])
+    with mock.patch("numpy.linalg.eigh", side_effect=AssertionError("the kernels gave up")):
+        system = eigensystem(stored, n, 0, Job(), n_below=3)
+    numbers = np.argsort(system.values)[chosen]
+    values, vectors = system.values[numbers], system.vectors(numbers)
 
     expected = np.linalg.eigvalsh(A)
     rounding = 20 * n * np.finfo(float).eps
     np.testing.assert_allclose(values / scale, expected[chosen], rtol=0, atol=rounding * abs(expected).max())
     np.testing.assert_allclose(A @ vectors, vectors * (values / scale), rtol=0, atol=rounding * abs(expected).max())
     np.testing.assert_allclose(vectors.conj().T @ vectors, np.eye(len(chosen)), rtol=0, atol=rounding)
+    np.testing.assert_allclose(system.images[:, numbers], below @ vectors, rtol=0, atol=rounding)
+
+
+def all_pairs(A, n, count=0, n_threads=1):
+    system = eigensystem(A, n, count, Job(n_threads))
+    return system.values, system.vectors(np.arange(n))
 
 
 def test_the_imaginary_part_of_the_diagonal_is_ignored():
     rng = np.random.default_rng(0)
     A = rng.standard_normal((12, 12)) + 1j * rng.standard_normal((12, 12))
     A += A.conj().T
-    values, vectors = eigenpairs(A + 1e-3j * np.diag(rng.standard_normal(12)), 12, np.argsort)
+    values, vectors = all_pairs(A + 1e-3j * np.diag(rng.standard_normal(12)), 12)
     np.testing.assert_allclose(A @ vectors, vectors * values, rtol=0, atol=1e-12)
 
 
 def test_a_zero_matrix_has_orthonormal_vectors():
-    values, vectors = eigenpairs(np.zeros((5, 5)), 4, np.argsort)
+    values, vectors = all_pairs(np.zeros((5, 5)), 4)
     np.testing.assert_array_equal(values, 0)
     np.testing.assert_allclose(vectors.T @ vectors, np.eye(4))
+
+
+@pytest.mark.parametrize("n", [301, 720])
+def test_threads_form_the_same_vectors(n):
+    A = np.cov(np.random.default_rng(0).standard_normal((n, 2 * n)))
+    values, vectors = all_pairs(A, n)
+    np.testing.assert_allclose(A @ vectors, vectors * values, rtol=0, atol=1e-13)
+    np.testing.assert_array_equal(all_pairs(A, n, n_threads=3)[1], vectors)
+
+
+def test_zeros_of_the_vectors_stay_exact():
+    values, vectors = all_pairs(np.diag(np.arange(1.0, 101)), 100)
+    np.testing.assert_array_equal(abs(vectors[:, np.argsort(values)]), np.eye(100))
+
+
+def test_lapack_takes_over_if_the_rotations_are_too_many_to_record():
+    A, diagonalise = np.cov(np.random.default_rng(0).standard_normal((90, 200))), tridiagonal.diagonalise
+
+    def with_short_record(*arguments):
+        return diagonalise(*arguments[:-2], *(record[:1000] for record in arguments[-2:]))
+
+    with mock.patch.object(tridiagonal, "diagonalise", with_short_record):
+        values, vectors = all_pairs(A, 90)
+    np.testing.assert_allclose(np.sort(values), np.linalg.eigvalsh(A), rtol=0, atol=1e-13)
+    np.testing.assert_allclose(A @ vectors, vectors * values, rtol=0, atol=1e-13)
