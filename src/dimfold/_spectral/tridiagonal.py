@@ -19,7 +19,7 @@ from dimfold._kernels.jit import kernel
 from dimfold._spectral.tolerance import EPS
 
 LANES = simd.lanes(8)
-SPARE_ROWS = 6
+SPARE_ROWS = 7
 # Beside a largest entry of 1, this is nothing, and its square does not underflow.
 _NEGLIGIBLE = 1e-100
 # Rotations would fill zeros with subnormal numbers, which are many times slower. This fills them first.
@@ -32,21 +32,26 @@ def _four(row: Any, first: Any) -> Any:
 
 
 @kernel(inline=True)
-def _reflect_rows(work: Any, reals: Any, top: int, m: int, first: int, end: int) -> Any:
-    """Parts of four rows take the last reflection, and add to the image of reflector m. Return their dots with it."""
-    step, zero = reals.shape[1], simd.splat(0.0, LANES)
-    dots, spare, at = (zero, zero, zero, zero), work.shape[1], np.uintp(top)
+def _reflect_rows(work: Any, reals: Any, top: int, m: int, dots: Any) -> None:
+    """Four rows take the last reflection, and add to the image of reflector m.
+
+    Real rows end with a square on the diagonal. Their ``dots`` with the reflector stand for the columns above that.
+    """
+    step, spare, at, zero = reals.shape[1], work.shape[1], np.uintp(top), simd.splat(0.0, LANES)
+    square, end = (0, 2 * m) if simd.is_complex(work) else (top & -len(LANES), top + 1)
     of_image, of_reflector, factors = _four(work[spare + 3], at), _four(work[spare + 4], at), _four(work[m], at)
-    for x in range(first, end, len(LANES)):
+    sums = (zero, zero, zero, zero)
+    for x in range(0, end, len(LANES)):
         image, last_reflector, last_image, _ = quads.load(reals, spare * step + x, step, 2 * step, LANES)
         runs = quads.multiply_add(of_image, last_image, quads.load(reals, top * step + x, step, 3 * step, LANES))
         runs = quads.multiply_add(of_reflector, last_reflector, runs)
-        dots = quads.multiply_add(runs, simd.load(reals, m * step + x, LANES), dots)
+        sums = quads.multiply_add(runs, simd.load(reals, (m if x < square else spare + 5) * step + x, LANES), sums)
         quads.store(reals, top * step + x, step, runs)
         image = simd.multiply_add(factors[1], runs[1], simd.multiply_add(factors[0], runs[0], image))
         image = simd.multiply_add(factors[3], runs[3], simd.multiply_add(factors[2], runs[2], image))
         simd.store(reals, spare * step + x, image)
-    return dots
+    for j in range(4):
+        dots[at + np.uintp(j)] = simd.total(sums[j])
 
 
 @kernel(inline=True)
@@ -90,7 +95,7 @@ def tridiagonalise(matrix: Any, work: Any, reals: Any, diagonal: Any, beside: An
             work[n - 1 - i, n - 1 - j], work[n - 1 - j, n - 1 - i] = entry, simd.conjugate(entry)
     spare = work.shape[1]
     image, last_reflector, last_image = work[spare], work[spare + 1], work[spare + 2]
-    of_image, of_reflector, phases = work[spare + 3], work[spare + 4], work[spare + 5]
+    of_image, of_reflector, phases, dots = work[spare + 3], work[spare + 4], work[-1], beside[n:]
     phases[n - 1] = 1
     for m in range(n - 1, -1, -1):
         own, a, b, squares = work[m], of_image[m], of_reflector[m], 0.0
@@ -109,14 +114,10 @@ def tridiagonalise(matrix: Any, work: Any, reals: Any, diagonal: Any, beside: An
             own[j], image[j] = own[j] * (factor if j < m else 0.0), 0
         for row in range(0, m, 4):
             top = row if m & 1 else ((m - 1) & -4) - row  # to and fro, to find the last rows still in the cache
-            square, end = (0, 2 * m) if simd.is_complex(work) else (top & -len(LANES), top + 1)
-            _reflect_rows(work, reals, top, m, square, end)
-            dots = _reflect_rows(work, reals, top, m, 0, square)
-            for j in range(4):
-                beside[np.uintp(n + top + j)] = simd.total(dots[j])
+            _reflect_rows(work, reals, top, m, dots)
         half = 0.0
         for j in range(m):
-            image[j] += beside[np.uintp(n + j)]
+            image[j] += dots[j]
             half += (image[j] * simd.conjugate(own[j])).real / 2
         for j in range(m):
             last_reflector[j], last_image[j] = own[j], image[j] - half * own[j]
