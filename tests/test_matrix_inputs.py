@@ -107,6 +107,32 @@ def test_a_value_that_is_not_finite_is_located(B, call, form, value, message):
         call(form(B))
 
 
+@pytest.mark.parametrize("form", [csr, scipy.sparse.csc_array, scipy.sparse.coo_array, np.asarray, np.asfortranarray])
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+@pytest.mark.parametrize("k", [1, 5, 20, 90])
+def test_transform_finds_bad_values_in_columns_that_the_model_ignores(form, dtype, k):
+    X = np.random.default_rng(0).random((3000, 100)).astype(dtype)
+    X[:, 7], X[:, 8] = 0, 1e6
+    for model in (dimfold.PCA(k, n_threads=2), dimfold.PCA(k, scale=True, whiten=True), dimfold.TruncatedSVD(k)):
+        model.fit(X[:500])
+        for column, value in ((7, np.nan), (7, np.inf), (8, -np.inf), (99, np.inf)):
+            spoilt, out = X.copy(), np.zeros((3000, k), dtype)
+            spoilt[2900, column] = value
+            for target in (None, out):
+                with pytest.raises(ValueError, match=f"at row 2900, column {column}"):
+                    model.transform(form(spoilt), out=target)
+            assert not out.any()
+
+
+@pytest.mark.parametrize("form", [csr, np.asarray])
+@pytest.mark.parametrize("value", [complex(1, np.nan), complex(np.inf, 1)])
+def test_either_part_of_a_complex_value_may_be_bad(B, form, value):
+    A = B + 1j * B[::-1]
+    A[5, 6] = value
+    with pytest.raises(ValueError, match="at row 5, column 6"):
+        dimfold.svd(form(A), 2)
+
+
 def test_nan_points_to_incomplete_pca(B):
     for X in (B * np.nan, np.ma.masked_equal(B, 0)):
         with pytest.raises(ValueError, match="IncompletePCA"):

@@ -44,7 +44,7 @@ def _short_repr(value: Any) -> str:
 
 
 class Estimator:
-    """A subclass stores its constructor's arguments untouched, and supplies ``_fit`` and ``_transform``.
+    """A subclass stores its constructor's arguments as given, and supplies ``_read``, ``_fit`` and ``_transform``.
 
     Everything else in its ``__dict__`` is fitted state, made of arrays, numbers, strings and None only, so that it can
     be saved without pickle. ``_fit`` assigns new arrays and alters no old ones, so that a failed fit can be undone.
@@ -58,8 +58,8 @@ class Estimator:
     feature_names_in_: np.ndarray
 
     def _read(self, X: Any, job: Job, *, fitting: bool) -> Matrix:
-        """Check ``X``. A subclass overrides this to ask for more, or for less."""
-        return as_matrix(X, job, min_rows=int(fitting), canonical=fitting, converts_late=not fitting)
+        """Check ``X``, and bind it to ``job``."""
+        raise NotImplementedError
 
     def _fit(self, matrix: Matrix) -> None:
         raise NotImplementedError

@@ -9,6 +9,7 @@ from dimfold._estimators.base import Estimator
 from dimfold._kernels.job import Job
 from dimfold._matrix.blocks import DENSE_BLOCK_ENTRIES, Block, SparseBlock
 from dimfold._matrix.by_columns import ByColumns
+from dimfold._matrix.inputs import check_values
 from dimfold._matrix.prepared import with_offsets
 from dimfold._matrix.seam import Matrix
 from dimfold._matrix.statistics import Moments
@@ -73,8 +74,13 @@ class LinearEstimator(Estimator):
     def _transform(self, matrix: Matrix, out: np.ndarray | None) -> Any:
         V, stored = self.components_.T, self._stored(matrix)
         if out is None and isinstance(stored, ByColumns) and columns.pays(stored, V.shape[1]):
+            check_values(matrix)
             return columns.multiply(stored, V, self._bias, self._weights, self._whitening)
-        return multiply(stored, V, self._bias, self._weights, self._whitening, matrix.dtype, out)
+        if out is not None:  # bad input must not overwrite it
+            check_values(matrix)
+        scores = multiply(stored, V, self._bias, self._weights, self._whitening, matrix.dtype, out)
+        check_values(matrix, scores)
+        return scores
 
     def inverse_transform(self, Y: Any, out: np.ndarray | None = None) -> Any:
         """The dense rows that the scores ``Y`` stand for, in the units of the data."""

@@ -8,6 +8,7 @@ import numpy as np
 from dimfold._arguments import check_choice, check_integer
 from dimfold._estimators.linear import LinearEstimator
 from dimfold._kernels.job import Job
+from dimfold._matrix.inputs import as_matrix
 from dimfold._matrix.seam import LocalMatrix, Matrix, check_out
 from dimfold._matrix.statistics import Moments
 from dimfold._spectral.functions import convergence_error, make_goal
@@ -26,6 +27,14 @@ class SpectralEstimator(LinearEstimator):
     tol: float
     max_iter: int | None
     random_state: Any
+
+    def _read(self, X: Any, job: Job, *, fitting: bool) -> Matrix:
+        # Values are checked by way of the column sums, or of the scores if those are far fewer.
+        size = getattr(X, "size", None)
+        is_late = fitting or (isinstance(size, int) and size > 50_000 and size > 4 * X.shape[0] * self.n_components_)
+        return as_matrix(
+            X, job, min_rows=int(fitting), canonical=fitting, converts_late=not fitting, checks_late=is_late
+        )
 
     def _decompose(self, matrix: Matrix, goal: Goal, share: float | None) -> Triplets:
         """Fit, by way of ``_find``."""

@@ -3,6 +3,7 @@
 import copy
 import sys
 from bisect import bisect_left
+from operator import itemgetter
 from typing import Any, NoReturn
 
 import numpy as np
@@ -35,31 +36,40 @@ _NAN_ADVICE = (
 
 
 def checked_block(
-    X: Any, job: Job, *, name: str = "X", first_row: int = 0, allow_complex: bool = False, canonical: bool = True
+    X: Any,
+    job: Job,
+    *,
+    name: str = "X",
+    first_row: int = 0,
+    allow_complex: bool = False,
+    canonical: bool = True,
+    finite: bool = True,
 ) -> Block:
     """``X`` as a block of finite numbers, in place where possible. ``first_row`` numbers the rows in messages.
 
-    With ``canonical=False``, sparse rows may keep their duplicates: a product does not mind.
+    With ``canonical=False``, sparse rows may keep their duplicates: a product does not mind. With
+    ``finite=False``, NaN and infinity may get through.
     """
     if not scipy.sparse.issparse(X):
         array = dense_numbers(X, name, allow_complex)
-        _check_dense_values(array, job, name, first_row)
+        if finite:
+            _check_dense_values(array, job, name, first_row)
         return array
     block = sparse_rows(X, name, allow_complex, job)
-    if not _check_entries(block, job, name, first_row) and canonical and _has_duplicates(block, job):
+    if not _check_entries(block, job, name, first_row, finite) and canonical and _has_duplicates(block, job):
         job.require(count_entries(block) * (8 + block.indices.itemsize), f"Adding up the duplicate entries of {name}")
         block = sorted_rows(block)
         _check_entries(block, job, name, first_row)  # a sum of duplicates can overflow
     return block
 
 
-def sound_columns(X: Any, job: Job, allow_complex: bool, canonical: bool) -> SparseBlock | None:
+def sound_columns(X: Any, job: Job, allow_complex: bool, canonical: bool, finite: bool) -> SparseBlock | None:
     """The transpose of a CSC matrix, in place. Anything else, duplicates and faults are for ``checked_block``."""
     if not isinstance(X, _CSC):
         return None
     try:
         columns = _as_stored(X, "X", allow_complex)
-        is_tidy = _check_entries(columns, job, "X", 0)
+        is_tidy = _check_entries(columns, job, "X", 0, finite)
     except (TypeError, ValueError):
         return None
     return columns if is_tidy or not (canonical and _has_duplicates(columns, job)) else None
@@ -219,7 +229,7 @@ def refuse_value(value: Any, row: int, column: int, name: str) -> NoReturn:
     raise ValueError(f"{name} contains {found} at row {row}, column {column}. {advice}")
 
 
-def _check_entries(block: SparseBlock, job: Job, name: str, first_row: int) -> bool:
+def _check_entries(block: SparseBlock, job: Job, name: str, first_row: int, finite: bool = True) -> bool:
     """Raise for a bad index or value. Return whether every row is sorted and free of duplicates."""
 
     def check(offset: int, part: Any) -> bool:
@@ -229,7 +239,7 @@ def _check_entries(block: SparseBlock, job: Job, name: str, first_row: int) -> b
         low, high, n_falls = scan_indices(part.indptr, part.indices)
         if low < 0 or high >= part.shape[1]:
             check_range(part.indices[entries], part.shape[1], "column", name)
-        if not all_finite(values):
+        if finite and not all_finite(values):
             entry = entries.start + np.isfinite(values).argmin()
             row = np.searchsorted(part.indptr, entry, side="right") - 1
             refuse_value(part.data[entry], first_row + offset + int(row), part.indices[entry], name)
@@ -246,21 +256,34 @@ def _first_row_not_finite(rows: np.ndarray) -> int:
     return bisect_left(range(len(rows)), True, key=lambda last: not all_finite(rows[: last + 1]))
 
 
+def _spoilt_part(rows: np.ndarray, job: Job) -> tuple[int, np.ndarray] | None:
+    """The number of its first row, and a run of ``rows`` that is not all finite."""
+    n_threads = job.threads_for(rows.size / 8)
+    n_parts = max(n_threads, rows.size // (IN_PLACE_BLOCK_ENTRIES if _is_plain(rows) else DENSE_BLOCK_ENTRIES))
+    if n_parts == 1:
+        return None if all_finite(rows) else (0, rows)
+    parts: list[Any] = split_rows(rows, n_parts)
+
+    def search(thread: int) -> Any:
+        return next((part for part in parts[thread::n_threads] if not all_finite(part[1])), None)
+
+    return min(filter(None, run_parallel(search, n_threads)), key=itemgetter(0), default=None)
+
+
+def is_finite_block(block: Block, job: Job) -> bool:
+    if isinstance(block, SparseBlock):
+        return _spoilt_part(block.data[block.entries, None], job) is None
+    return _spoilt_part(block.T if block.flags.fnc else block, job) is None
+
+
 def _check_dense_values(array: np.ndarray, job: Job, name: str, first_row: int) -> None:
-    by_columns = array.flags.f_contiguous and not array.flags.c_contiguous
-    n_threads = job.threads_for(array.size / 8)
-    n_parts = max(n_threads, array.size // (IN_PLACE_BLOCK_ENTRIES if _is_plain(array) else DENSE_BLOCK_ENTRIES))
-    parts: list[Any] = split_rows(array.T if by_columns else array, n_parts)
-
-    def check(thread: int) -> None:
-        for offset, part in parts[thread::n_threads]:
-            if not all_finite(part):
-                major = _first_row_not_finite(part)
-                minor = np.isfinite(part[major]).argmin()
-                row, column = (minor, offset + major) if by_columns else (offset + major, minor)
-                refuse_value(part[major, minor], first_row + row, column, name)
-
-    run_parallel(check, n_threads)
+    by_columns = array.flags.fnc
+    if spoilt := _spoilt_part(array.T if by_columns else array, job):
+        offset, part = spoilt
+        major = _first_row_not_finite(part)
+        minor = np.isfinite(part[major]).argmin()
+        row, column = (minor, offset + major) if by_columns else (offset + major, minor)
+        refuse_value(part[major, minor], first_row + row, column, name)
 
 
 @kernel

@@ -40,9 +40,9 @@ _LEAST_DENSE_ROWS = 256
 class Matrix(abc.ABC):
     """Checked rows, bound to a job.
 
-    Its blocks hold finite numbers. Sparse ones have indices in range, in any order but without duplicates (unless the
-    method asked for less); dense ones have type ``dtype``. A function copies what it keeps: a block's memory is used
-    again.
+    Its blocks hold finite numbers, unless those are ``unchecked``. Sparse ones have indices in range, in any order but
+    without duplicates (unless the method asked for less); dense ones have type ``dtype``. A function copies what it
+    keeps: a block's memory is used again.
 
     Block functions run on several threads at once and may be sent to other processes, so each is a module-level
     Python function, or a ``functools.partial`` of one over plain data. ``cost`` is a function's rough time per stored
@@ -63,6 +63,8 @@ class Matrix(abc.ABC):
     sum_cost: float = 0.0
     """Nanoseconds for each byte of a total of ``reduce``, where every chunk makes one and sends it on."""
     n_passes: int = 0
+    unchecked: tuple[Block, str, Any] | None = None
+    """While its numbers are not yet known to be finite: them, the name of the input, and the input itself."""
 
     def small_block(self, cost: float) -> SparseBlock | None:
         """All rows as one block, if a pass over them is so quick that ``map`` would double its time."""

@@ -12,7 +12,7 @@ from dimfold._kernels.jit import kernel, read_only
 from dimfold._kernels.job import Job
 from dimfold._matrix.blocks import IN_PLACE_BLOCK_ENTRIES, Block, SparseBlock
 from dimfold._matrix.by_columns import ByColumns
-from dimfold._matrix.inputs import as_matrix
+from dimfold._matrix.inputs import as_matrix, check_values
 from dimfold._matrix.seam import Matrix, is_dense_in_place
 
 # Each column has one vector of sums over its stored non-zeros x: of 1, d, d^2 and |d|, with d = x * unit - pivot.
@@ -155,9 +155,11 @@ def _real_moments(matrix: Matrix, part: str) -> Moments:
     n_rows, n_columns = matrix.shape
     sums = _sums(matrix, part)
     mean, spread, count = np.empty(n_columns), np.empty(n_columns), np.empty(n_columns, np.int64)
-    if _moments_from_sums(sums, n_rows, mean, spread, count):
-        return Moments(mean, spread, count)
-    return _measured_again(matrix, part, mean, sums[:, 3])
+    is_accurate = _moments_from_sums(sums, n_rows, mean, spread, count)
+    if is_accurate and matrix.dtype.kind == "f":
+        matrix.unchecked = None  # NaN or infinity would have spoilt the sums
+    check_values(matrix)
+    return Moments(mean, spread, count) if is_accurate else _measured_again(matrix, part, mean, sums[:, 3])
 
 
 @np.errstate(all="ignore")
@@ -202,7 +204,7 @@ def column_stats(
     Sparse input stays sparse, and sums are kept in float64 whatever its type.
     """
     with Job(n_threads, max_memory, progress) as job:
-        matrix = as_matrix(X, job, once=True, converts_late=True)
+        matrix = as_matrix(X, job, once=True, converts_late=True, checks_late=True)
         mean, spread, count = column_moments(matrix)
     _fill_variances(spread, matrix.shape[0], variance := np.empty(len(spread), matrix.dtype))
     return ColumnStats(mean.astype(matrix.dtype, copy=False), variance, count)

@@ -312,10 +312,12 @@ def multiply(
             weights = None if weights is None else read_only(weights)
             _csr_multiply(*block[:3], weights, V, bias, reals, like, _rounds(block, bias), _is_far(V, bias))
     else:
-        block = block if weights is None else np.multiply(block, weights, out=np.empty(block.shape, block.dtype))
-        _multiply_dense(V, bias, out, block)
+        with np.errstate(invalid="ignore"):  # an infinite entry is yet to be reported
+            block = block if weights is None else np.multiply(block, weights, out=np.empty(block.shape, block.dtype))
+            _multiply_dense(V, bias, out, block)
     if factors is not None:
-        out *= factors
+        with np.errstate(invalid="ignore"):
+            out *= factors
 
 
 def add_adjoint(W: np.ndarray, block: Block, _: int, U: np.ndarray) -> None:

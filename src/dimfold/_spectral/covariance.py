@@ -192,7 +192,7 @@ def covariance(
     """
     check_flag("correlation", correlation)
     with Job(n_threads, max_memory, progress) as job, np.errstate(over="ignore"):
-        matrix = as_matrix(X, job, min_rows=2)
+        matrix = as_matrix(X, job, min_rows=2, checks_late=True)
         n_rows, n = matrix.shape
         job.require(gram_matrix_memory(matrix), f"The covariance of {n:,} columns")
         moments = column_moments(matrix)

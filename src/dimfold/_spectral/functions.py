@@ -187,7 +187,7 @@ def svd(
         raise ValueError(f"shift must be a finite number, not {shift!r}.")
     with Job(n_threads, max_memory, progress) as job:
         least_dtype = np.complex128 if np.iscomplexobj(shift) or np.iscomplexobj(center) else np.float64
-        matrix = None if is_linear_operator(A) else as_matrix(A, job, name="A", allow_complex=True)
+        matrix = None if is_linear_operator(A) else as_matrix(A, job, name="A", allow_complex=True, checks_late=True)
         base = CustomOperator(A, job, least_dtype) if matrix is None else MatrixOperator(matrix, least_dtype)
         check_size(base.shape, "A")
         n_rows, n_columns = base.shape
