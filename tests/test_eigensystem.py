@@ -80,6 +80,7 @@ def test_threads_form_the_same_vectors(n):
     A = np.cov(np.random.default_rng(0).standard_normal((n, 2 * n)))
     values, vectors = all_pairs(A, n)
     np.testing.assert_allclose(A @ vectors, vectors * values, rtol=0, atol=1e-13)
+    assert abs(np.mean(np.linalg.norm(vectors, axis=0) - 1)) < np.finfo(float).eps
     np.testing.assert_array_equal(all_pairs(A, n, n_threads=3)[1], vectors)
 
 

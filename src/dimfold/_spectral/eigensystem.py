@@ -1,6 +1,5 @@
 """All eigenvalues of a dense Hermitian matrix, and some of its vectors. LAPACK would always pay for all of them."""
 
-import operator
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -70,6 +69,8 @@ def _formed_vectors(job: Job, n: int, work: np.ndarray, places: Any, turns: Any,
             strips, lanes = aligned_zeros((end - first, n, width), work.dtype), np.arange(len(chosen[columns]))
             strips[lanes // width, chosen[columns], lanes % width] = 1
             kernels.form_vectors(work, places, turns, as_reals(strips.reshape(len(strips), -1)))
+            # Rounded rotations shorten the vectors a little, which restarts would add up. Spare lanes are zero.
+            strips /= np.linalg.norm(strips, axis=1, keepdims=True).clip(0.5)
             result[::-1, columns] = strips.swapaxes(0, 1).reshape(n, -1)[:, : len(lanes)]
 
     run_parallel(form_panels, n_threads, on_error=waiting.clear)
@@ -99,9 +100,19 @@ def _with_all_vectors(below: np.ndarray, values: np.ndarray, vectors: np.ndarray
     return Eigensystem(values, below @ vectors, lambda chosen: vectors.take(chosen, axis=1))
 
 
+def _suits_kernels(square: np.ndarray, count: int, job: Job) -> bool:
+    if (n := len(square)) <= _LARGEST_CARRIED:
+        return True
+    by_kernels, by_lapack = _costs(n, count, square.dtype, job)
+    # With few vectors, the kernels need no more memory than LAPACK does.
+    return by_kernels < by_lapack and n <= _LARGEST and (4 * count <= n or job.fits(7 * square.nbytes))
+
+
 def eigensystem(matrix: np.ndarray, n: int, count: int, job: Job, n_below: int = 0) -> Eigensystem:
     """Of ``matrix[:n, :n]``, for about ``count`` vectors. ``matrix`` is C-contiguous, and its upper half is unread."""
     square, below = matrix[:n, :n], matrix[n : n + n_below, :n]
-    is_cheaper = n <= _LARGEST_CARRIED or (n <= _LARGEST and operator.lt(*_costs(n, count, matrix.dtype, job)))
-    system = interruptibly(lambda _: _by_kernels(matrix, n, below, job), square) if is_cheaper else None
-    return system or _with_all_vectors(below, *interruptibly(np.linalg.eigh, square))
+    if _suits_kernels(square, count, job) and (
+        system := interruptibly(lambda _: _by_kernels(matrix, n, below, job), square)
+    ):
+        return system
+    return _with_all_vectors(below, *interruptibly(np.linalg.eigh, square))
