@@ -113,8 +113,15 @@ def suits(rows: np.ndarray, vectors: np.ndarray) -> bool:
     return is_by_rows(rows) or (is_by_columns and min(rows.shape) >= _SHORTEST_BY_COLUMNS)
 
 
+def entry_cost(width: int) -> float:
+    """Rough nanoseconds for each entry of a product with that many vectors."""
+    return 0.18 + (0.015 if simd.register_bytes() == 64 else 0.035) * max(0, width - 4)
+
+
 def _lanes(vectors: np.ndarray) -> tuple[None, ...]:
-    return simd.lanes(4 if vectors.shape[1] <= 4 else min(8, simd.register_bytes() // vectors.itemsize))
+    """The eight sums must stay in registers. AVX-512 has twice as many, and each is twice as wide."""
+    most = WIDEST if simd.register_bytes() == 64 else simd.register_bytes() // vectors.itemsize
+    return simd.lanes(min(most, max(4, 1 << (vectors.shape[1] - 1).bit_length())))
 
 
 def _run(rows: np.ndarray, V: Any, offsets: np.ndarray, scores: Any = None, W: Any = None) -> np.ndarray:

@@ -23,7 +23,7 @@ _CHEAP_READ = 0.5
 def entry_cost(matrix: Matrix, width: int) -> float:
     """Rough nanoseconds for each stored entry of a product with ``width`` vectors."""
     if not matrix.is_sparse:
-        of_reals = 0.04 + 0.035 * max(4, width) if width <= dense.WIDEST else 0.3 + 0.018 * width
+        of_reals = dense.entry_cost(width) if width <= dense.WIDEST else 0.3 + 0.018 * width
         return of_reals * (3 if matrix.dtype.kind == "c" else 1)
     n_bytes = 8 * matrix.shape[1] * width
     per_vector = 0.025 if n_bytes <= CACHE_BYTES else 0.055 if n_bytes < 8e6 else 0.12 if n_bytes < 3e7 else 0.2
