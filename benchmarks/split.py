@@ -23,7 +23,7 @@ PARTS = {
     ],
     "Products": ["_operators.base.Centred.gram", "_operators.base.Adjoint.gram", "_spectral.covariance.gram_matrix"],
     "Orthogonalising": [f"_spectral.basis.Basis.{name}" for name in ("append", "recombine", "combinations")],
-    "Small eigenproblems": ["_spectral.factorisations.Lanczos.ritz"],
+    "Small eigenproblems": ["_spectral.factorisations.Lanczos.ritz", "_spectral.factorisations.Ritz.mixtures"],
     "Verifying": ["_spectral.problems.Gram.verify"],
     "Output": ["_estimators.pca.PCA._transform", "_estimators.pca.PCA._set_model", "_spectral.singular.fix_signs"],
 }

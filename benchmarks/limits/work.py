@@ -141,9 +141,9 @@ class Work:
         self.combine(basis, mixture)
 
     def ritz(self, lanczos: Any, _: Any) -> None:
-        """The reduction to tridiagonal form, and the way back for the vectors."""
+        """The reduction to tridiagonal form. The few vectors that are formed later are not counted."""
         dtype = np.promote_types(lanczos.bases[0].dtype, np.float64)
-        self.steps.append(Step("Small eigenproblems", 5 / 3 * lanczos.size**3 * weight(dtype)))
+        self.steps.append(Step("Small eigenproblems", 2 / 3 * lanczos.size**3 * weight(dtype)))
 
     def inner_products(self, _: Any, A: np.ndarray, B: np.ndarray) -> None:
         self._dense("Rayleigh-Ritz", *A.shape, A.shape[1] * B.shape[1] / (2 if A is B else 1), A.dtype)
