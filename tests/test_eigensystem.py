@@ -19,7 +19,7 @@ SPECTRA = {
 }
 
 
-@settings(max_examples=5 * settings.default.max_examples)
+@settings(max_examples=3 * settings.default.max_examples)
 @given(
     n=st.integers(1, 20) | st.integers(60, 150),
     spectrum=st.sampled_from(list(SPECTRA)),

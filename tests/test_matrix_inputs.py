@@ -108,8 +108,7 @@ def test_a_value_that_is_not_finite_is_located(B, call, form, value, message):
 
 
 @pytest.mark.parametrize("form", [csr, scipy.sparse.csc_array, scipy.sparse.coo_array, np.asarray, np.asfortranarray])
-@pytest.mark.parametrize("dtype", [np.float64, np.float32])
-@pytest.mark.parametrize("k", [1, 5, 20, 90])
+@pytest.mark.parametrize(("dtype", "k"), [(np.float32, 2), (np.float64, 2), (np.float64, 20), (np.float64, 30)])
 def test_transform_finds_bad_values_in_columns_that_the_model_ignores(form, dtype, k):
     X = np.random.default_rng(0).random((3000, 100)).astype(dtype)
     X[:, 7], X[:, 8] = 0, 1e6

@@ -5,8 +5,9 @@ carry a few columns along into the basis of the eigenvectors, and keep a record 
 later. All the work adds multiples of rows to rows, so rows are padded to whole SIMD vectors. ``reals`` is the same
 memory as an array, with complex numbers as pairs. So is ``carried``.
 
-``work`` is a padded square for the matrix, over spare rows that end with the phases. The matrix is upside down: the
-caller's has its large values first, and QL keeps more digits if they come last.
+``work`` is a padded square for the matrix, which is upside down: the caller's has its large values first, and QL keeps
+more digits if they come last. The spare rows under it hold the image of the newest reflector, the last reflector and
+its image, both again negated and conjugated, zeros, and the phases. The end of ``beside`` is scratch space.
 """
 
 import math
