@@ -56,8 +56,8 @@ def test_the_pairs_are_lapacks(n, spectrum, form, scale, is_complex, seed):
     np.testing.assert_allclose(system.images[:, numbers], below @ vectors, rtol=0, atol=rounding)
 
 
-def all_pairs(A, n, count=0, n_threads=1):
-    system = eigensystem(A, n, count, Job(n_threads))
+def all_pairs(A, n, n_threads=1):
+    system = eigensystem(A, n, 0, Job(n_threads))
     return system.values, system.vectors(np.arange(n))
 
 

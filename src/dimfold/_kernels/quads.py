@@ -18,6 +18,12 @@ def load(array: Any, at: int, step: int, last: int, like: Any) -> Any:
 
 
 @kernel(inline=True)
+def numbers(array: Any, row: int, column: int) -> Any:
+    """Four neighbours in a row, as factors for ``multiply_add``."""
+    return array[row, column], array[row, column + 1], array[row, column + 2], array[row, column + 3]
+
+
+@kernel(inline=True)
 def store(array: Any, at: int, step: int, runs: Any) -> None:
     simd.store(array, at, runs[0])
     simd.store(array, at + step, runs[1])

@@ -12,9 +12,12 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
 
+import numpy as np
 import threadpoolctl
 
 T = TypeVar("T")
+
+_QUICK_SIZE = 300_000  # entries of a dense matrix to decompose
 
 
 @functools.cache
@@ -130,9 +133,11 @@ def run_parallel(function: Callable[[int], T], count: int, on_error: Callable[[]
         raise
 
 
-def run_interruptibly(function: Callable[[], T]) -> T:
-    """Run one long LAPACK call aside, so that Ctrl-C reaches the caller. An abandoned call ends by itself."""
-    task = _Task(function)
+def run_interruptibly(function: Callable[[np.ndarray], T], matrix: np.ndarray) -> T:
+    """``function(matrix)``, aside if it is large, so that Ctrl-C gets through. An abandoned call ends by itself."""
+    if matrix.size <= _QUICK_SIZE:
+        return function(matrix)
+    task = _Task(functools.partial(function, matrix))
     threading.Thread(target=task.run, name="dimfold", daemon=True).start()
     return task.result()
 

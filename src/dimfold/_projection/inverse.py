@@ -1,7 +1,6 @@
 """``Y @ pinv(R)``, the least-norm preimage, from two sweeps over R."""
 
 import contextlib
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -17,7 +16,6 @@ from dimfold._projection.products import check_finite, tile_height, tiles
 _MOST_MULTIPLICATIONS = 2**45
 _TILE_BYTES = 3_000_000
 _WORK_PER_BLOCK = 100_000_000
-_QUICK_SIZE = 300_000
 _WELL_CONDITIONED = 1e8
 _EPS = np.finfo(np.float64).eps
 
@@ -66,10 +64,6 @@ def _pseudo_inverse(gram: np.ndarray) -> np.ndarray:
     return vectors @ vectors.T
 
 
-def _lapack(function: Callable[[np.ndarray], np.ndarray], matrix: np.ndarray) -> np.ndarray:
-    return run_interruptibly(partial(function, matrix)) if matrix.size > _QUICK_SIZE else function(matrix)
-
-
 def _expand_block(R: RandomMatrix, factor: np.ndarray, height: int, out: np.ndarray, block: Block, _: int) -> None:
     """``block @ factor``, times R' in tiles of ``height`` unless that is 0."""
     scores = block.tocsr().toarray() if isinstance(block, SparseBlock) else block
@@ -90,12 +84,12 @@ def _factor(R: RandomMatrix, n_rows: int, job: Job) -> tuple[np.ndarray, bool]:
     if n_features < 2 * n_components:  # too ill-conditioned for R'R, and hardly larger
         job.require(6 * n_bytes, "inverse_transform")
         whole = R.rows(np.arange(n_features), np.empty((n_features, n_components)))
-        return _lapack(partial(np.linalg.pinv, rtol=2 * n_components * _EPS), whole), True
+        return run_interruptibly(partial(np.linalg.pinv, rtol=2 * n_components * _EPS), whole), True
     job.require(48 * n_components**2, "inverse_transform")
     if n_bytes <= _TILE_BYTES and n_rows > n_features and job.fits(6 * n_bytes):
         whole = R.rows(np.arange(n_features), np.empty((n_features, n_components)))
         return _pseudo_inverse(whole.T @ whole) @ whole.T, True
-    return _lapack(_pseudo_inverse, _gram(R, job)), False
+    return run_interruptibly(_pseudo_inverse, _gram(R, job)), False
 
 
 def least_norm_preimage(R: RandomMatrix, scores: Matrix) -> Any:

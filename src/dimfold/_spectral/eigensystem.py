@@ -41,11 +41,6 @@ def eigh_cost(size: int, count: int, dtype: np.dtype, job: Job) -> float:
     return min(_costs(size, count, dtype, job)) + 80_000
 
 
-def interruptibly(function: Callable[[np.ndarray], Any], matrix: np.ndarray) -> Any:
-    """``function(matrix)``, out of Ctrl-C's way if it may take long."""
-    return run_interruptibly(partial(function, matrix)) if len(matrix) > 700 else function(matrix)
-
-
 class Eigensystem(NamedTuple):
     values: np.ndarray
     """In no order."""
@@ -112,7 +107,7 @@ def eigensystem(matrix: np.ndarray, n: int, count: int, job: Job, n_below: int =
     """Of ``matrix[:n, :n]``, for about ``count`` vectors. ``matrix`` is C-contiguous, and its upper half is unread."""
     square, below = matrix[:n, :n], matrix[n : n + n_below, :n]
     if _suits_kernels(square, count, job) and (
-        system := interruptibly(lambda _: _by_kernels(matrix, n, below, job), square)
+        system := run_interruptibly(lambda _: _by_kernels(matrix, n, below, job), square)
     ):
         return system
-    return _with_all_vectors(below, *interruptibly(np.linalg.eigh, square))
+    return _with_all_vectors(below, *run_interruptibly(np.linalg.eigh, square))

@@ -11,10 +11,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from dimfold._kernels.threads import run_interruptibly
 from dimfold._operators.base import Operator
 from dimfold._operators.recurrence import Recurrence, by_products
 from dimfold._spectral.basis import Basis, factorisation_bytes
-from dimfold._spectral.eigensystem import eigensystem, interruptibly
+from dimfold._spectral.eigensystem import eigensystem
 from dimfold._spectral.filters import Chebyshev
 
 Product: TypeAlias = Callable[[np.ndarray], np.ndarray]
@@ -189,7 +190,7 @@ class Bidiagonalisation(Factorisation):
 
     def ritz(self, order: Order) -> Ritz:
         size = self.size
-        left, values, right = interruptibly(np.linalg.svd, self._small[:size, :size])
+        left, values, right = run_interruptibly(np.linalg.svd, self._small[:size, :size])
         coupling = self._small[size : size + self.n_pending, :size] @ left
         ritz = Ritz(values, coupling, np.arange(size), lambda chosen: (right[chosen].conj().T, left[:, chosen]))
         return ritz.take(order(values))

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from dimfold._kernels.aligned import aligned_zeros
+from dimfold._kernels.threads import run_interruptibly
 from dimfold._operators.base import Operator
 from dimfold._spectral import tall
 from dimfold._spectral.basis import Basis, orthonormalised
-from dimfold._spectral.eigensystem import eigensystem, interruptibly
+from dimfold._spectral.eigensystem import eigensystem
 from dimfold._spectral.factorisations import Bidiagonalisation, Factorisation, Lanczos, Product
 from dimfold._spectral.planning import Plan, Work, choose_plan
 from dimfold._spectral.restarts import Goal
@@ -320,7 +321,7 @@ class Singular(Problem):
         job, V = self.goal.job, vectors[0]
         AV = self._in_panels(self._apply, V, self.operator.shape[0])
         U = vectors[1] if len(vectors) > 1 else orthonormalised(AV, job, self.goal.rng)
-        left, values, right = interruptibly(np.linalg.svd, tall.inner_products(job, U, AV))
+        left, values, right = run_interruptibly(np.linalg.svd, tall.inner_products(job, U, AV))
         order = self.goal.order(values)
         values, right = values[order], right[order].conj().T
         _, left_residuals = tall.rotate_and_measure(job, U, left[:, order], AV, right, values)

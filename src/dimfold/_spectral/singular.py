@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from dimfold._kernels.threads import run_interruptibly
 from dimfold._matrix.seam import InMemory, Matrix
 from dimfold._operators.base import Adjoint
 from dimfold._spectral import covariance
-from dimfold._spectral.eigensystem import interruptibly
 from dimfold._spectral.problems import Gram, Pairs, Singular
 from dimfold._spectral.restarts import Goal
 from dimfold._spectral.signs import fix_signs
@@ -107,12 +107,12 @@ class _Covariance(Gram):
         """
         V = earlier.pairs.vectors[0]
         if not earlier.is_dense or V.shape[1] < len(V):
-            V = interruptibly(np.linalg.eigh, self.dense())[1]
+            V = run_interruptibly(np.linalg.eigh, self.dense())[1]
         products = covariance.rotated_gram_matrix(self._matrix, self._standardisation, V)
         norms = np.sqrt(np.diag(products))
         divisors = np.where(norms > 0, norms, 1)
-        squares, axes = interruptibly(np.linalg.eigh, products / divisors / divisors[:, None])
-        _, values, right = interruptibly(np.linalg.svd, np.sqrt(np.maximum(squares, 0))[:, None] * axes.T * norms)
+        squares, axes = run_interruptibly(np.linalg.eigh, products / divisors / divisors[:, None])
+        _, values, right = run_interruptibly(np.linalg.svd, np.sqrt(np.maximum(squares, 0))[:, None] * axes.T * norms)
         chosen = self.goal.order(values)[: self.goal.k]
         rounding = np.full(len(chosen), 100 * EPS * max(self.norm, values[0]))
         return Pairs(values[chosen], (V @ right[chosen].T,), rounding)

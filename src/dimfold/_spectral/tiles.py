@@ -18,11 +18,6 @@ _ONE, _TWO, _FOUR = simd.lanes(1), simd.lanes(2), simd.lanes(4)
 
 
 @kernel(inline=True)
-def _four(array: Any, row: int, column: int) -> Any:
-    return array[row, column], array[row, column + 1], array[row, column + 2], array[row, column + 3]
-
-
-@kernel(inline=True)
 def _subtract(tile: Any, first: int, block: int, end: int, coefficients: Any, sums: Any, like: Any) -> None:
     """Vectors ``block:end`` lose their combinations of vectors ``first:block``, summed apart to round only once."""
     length = tile.shape[1]
@@ -31,8 +26,8 @@ def _subtract(tile: Any, first: int, block: int, end: int, coefficients: Any, su
     for row in range(first, block, GROUP):
         last = (block - 1 - row) * length
         for column in range(0, end - block, GROUP):
-            c0, c1 = _four(coefficients, row, column), _four(coefficients, row + 1, column)
-            c2, c3 = _four(coefficients, row + 2, column), _four(coefficients, row + 3, column)
+            c0, c1 = quads.numbers(coefficients, row, column), quads.numbers(coefficients, row + 1, column)
+            c2, c3 = quads.numbers(coefficients, row + 2, column), quads.numbers(coefficients, row + 3, column)
             for x in range(0, length, len(like)):
                 for ahead in range(GROUP):
                     simd.prefetch(tile, (row + GROUP) * length + GROUP * x + ahead * len(like))

@@ -28,20 +28,15 @@ _FILLER = 1e-150
 
 
 @kernel(inline=True)
-def _four(row: Any, first: Any) -> Any:
-    return row[first], row[first + np.uintp(1)], row[first + np.uintp(2)], row[first + np.uintp(3)]
-
-
-@kernel(inline=True)
 def _reflect_rows(work: Any, reals: Any, top: int, m: int, dots: Any) -> None:
     """Four rows take the last reflection, and add to the image of reflector m.
 
     Real rows end with a square on the diagonal. Their ``dots`` with the reflector stand for the columns above that.
     """
-    step, spare, at, zero = reals.shape[1], work.shape[1], np.uintp(top), simd.splat(0.0, LANES)
+    step, spare, zero = reals.shape[1], work.shape[1], simd.splat(0.0, LANES)
     square, end = (0, 2 * m) if simd.is_complex(work) else (top & -len(LANES), top + 1)
-    of_image, of_reflector, factors = _four(work[spare + 3], at), _four(work[spare + 4], at), _four(work[m], at)
-    sums = (zero, zero, zero, zero)
+    of_image, of_reflector = quads.numbers(work, spare + 3, top), quads.numbers(work, spare + 4, top)
+    factors, sums = quads.numbers(work, m, top), (zero, zero, zero, zero)
     for x in range(0, end, len(LANES)):
         image, last_reflector, last_image, _ = quads.load(reals, spare * step + x, step, 2 * step, LANES)
         runs = quads.multiply_add(of_image, last_image, quads.load(reals, top * step + x, step, 3 * step, LANES))
@@ -52,7 +47,7 @@ def _reflect_rows(work: Any, reals: Any, top: int, m: int, dots: Any) -> None:
         image = simd.multiply_add(factors[3], runs[3], simd.multiply_add(factors[2], runs[2], image))
         simd.store(reals, spare * step + x, image)
     for j in range(4):
-        dots[at + np.uintp(j)] = simd.total(sums[j])
+        dots[np.uintp(top + j)] = simd.total(sums[j])
 
 
 @kernel(inline=True)
